@@ -1,0 +1,10 @@
+# The hooks use the versions in requirements.txt. Enable them with .venv/bin/pre-commit install.
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff and mypy
+        entry: make lint
+        language: system
+        types: [python]
+        pass_filenames: false

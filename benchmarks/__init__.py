@@ -1,0 +1,1 @@
+"""The measurements in docs/results.md. Run them all with `make benchmark`."""

@@ -1,0 +1,29 @@
+"""Print each measurement as a Markdown table. Name sections to run only those."""
+
+import argparse
+import platform
+
+import torch
+
+from benchmarks import demo, gradients, prediction, sizes, speed
+
+SECTIONS = {
+    "prediction": prediction.report,
+    "speed": speed.report,
+    "gradients": gradients.report,
+    "sizes": sizes.report,
+    "demo": demo.report,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+parser.add_argument("--seed", type=int, default=20_000, help="the first layout's seed")
+arguments = parser.parse_args()
+if unknown := set(arguments.sections) - set(SECTIONS):
+    parser.error(f"no section is called {', '.join(sorted(unknown))}")
+
+threads = torch.get_num_threads()
+print(f"torch {torch.__version__}, {threads} threads, {platform.machine()}, seed {arguments.seed}")
+for name in arguments.sections or SECTIONS:
+    print(f"\n## {name}")
+    SECTIONS[name](arguments.seed)

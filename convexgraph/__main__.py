@@ -1,0 +1,3 @@
+from convexgraph.cli import main
+
+main()

@@ -1,0 +1,79 @@
+"""Checks on what users pass in. Each error names the argument, the value and the cure."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_floating(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Return `value` as a floating-point tensor; a tensor that already is one is left as it is."""
+    try:
+        tensor = torch.as_tensor(value, dtype=dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or numbers, not {value!r:.60}") from error
+    if tensor.is_complex():
+        raise TypeError(f"{name} is complex: pass real numbers")
+    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+
+
+def check_finite(name: str, tensor: Tensor, *, allow_infinite: bool = False) -> None:
+    """Refuse NaN and, unless it is allowed, infinity."""
+    if math.isfinite(tensor.detach().sum()):
+        return
+    bad = tensor.isnan() if allow_infinite else ~tensor.isfinite()
+    if bad.any():
+        index = first_index(bad)
+        value = "NaN" if tensor[index].isnan() else "infinity"
+        place = f" at index {index}" if index else ""
+        raise ValueError(f"{name} holds {value}{place}: pass finite numbers")
+
+
+def check_count(name: str, value: Any, *, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_series(name: str, tensor: Tensor, count: int, node: str) -> None:
+    """Require finite values of shape `(..., steps, count)`, one column a sensor or actuator."""
+    if tensor.ndim < 2 or tensor.shape[-2] == 0:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}: pass (..., steps, {node}s), "
+            "with at least one step"
+        )
+    if tensor.shape[-1] != count:
+        raise ValueError(
+            f"{name} has {tensor.shape[-1]} {node}s but layout has {count}: "
+            f"pass one column for each {node}"
+        )
+    check_finite(name, tensor)
+
+
+def check_devices(tensors: Mapping[str, Tensor]) -> None:
+    """Require one device for all the named tensors."""
+    (first, anchor), *others = tensors.items()
+    for name, tensor in others:
+        if tensor.device != anchor.device:
+            raise ValueError(
+                f"{name} is on {tensor.device} but {first} is on {anchor.device}: "
+                "move them to one device"
+            )
+
+
+def broadcast_batches(batches: Mapping[str, Sequence[int]]) -> torch.Size:
+    """Broadcast the named batch shapes by torch's rules."""
+    shapes = {name: tuple(shape) for name, shape in batches.items() if len(shape)}
+    try:
+        return torch.Size(np.broadcast_shapes(*shapes.values()))
+    except ValueError:
+        listed = ", ".join(f"{name} has {shape}" for name, shape in shapes.items())
+        raise ValueError(f"the batch axes do not broadcast: {listed}") from None
+
+
+def first_index(mask: Tensor) -> tuple[int, ...]:
+    """The index of the first true entry."""
+    return tuple(mask.nonzero()[0].tolist())

@@ -1,0 +1,107 @@
+"""A network's description in evaluation order, with its values and adjoints."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from convexgraph.checks import broadcast_batches
+from convexgraph.nn.operators import Mix, Operator, Rectify, TensorMap
+from convexgraph.nn.signals import Signal
+
+# One tensor for each activation layer, by the layer's slot.
+PerLayer = Mapping[int, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    """Numbered slots: the inputs, then one for each operation, with the output last.
+
+    Attributes:
+        shapes: `(nodes, channels)` of each slot.
+        operations: `(slot, operator, source slots)`, in evaluation order.
+    """
+
+    shapes: tuple[tuple[int, int], ...]
+    operations: tuple[tuple[int, Operator, tuple[int, ...]], ...]
+
+    @classmethod
+    def trace(cls, inputs: Sequence[Signal], output: Signal) -> "Circuit":
+        """Collect the operations that lead from `inputs` to `output`."""
+        slots = {signal: slot for slot, signal in enumerate(inputs)}
+        operations = []
+        pending = [output]
+        while pending:
+            signal = pending[-1]
+            if signal in slots:
+                pending.pop()
+            elif signal.operator is None:
+                raise ValueError("the output depends on a signal that is not among the inputs")
+            elif missing := [source for source in signal.sources if source not in slots]:
+                pending += missing
+            else:
+                slots[signal] = len(slots)
+                sources = tuple(slots[source] for source in signal.sources)
+                operations.append((slots[signal], signal.operator, sources))
+        if slots[output] != len(slots) - 1:
+            raise ValueError("an input that is also the output must be the last input")
+        return cls(tuple((signal.nodes, signal.channels) for signal in slots), tuple(operations))
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        """The output, for inputs `(..., nodes, channels)` whose batch axes broadcast."""
+        batches = {f"input {slot}": x.shape[:-2] for slot, x in enumerate(inputs)}
+        batch = broadcast_batches(batches | {"the network": self.batch_shape})
+        return self.run([x.expand(*batch, -1, -1) for x in inputs])[-1]
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        batches: dict[str, torch.Size] = {}
+
+        def note(tensor: Tensor, rank: int) -> Tensor:
+            batches[f"weight {len(batches)}"] = tensor.shape[:-rank]
+            return tensor
+
+        self.map(note)
+        return broadcast_batches(batches)
+
+    @property
+    def activations(self) -> list[tuple[int, Rectify, int]]:
+        """The slot, the operator and the source slot of each activation layer."""
+        return [(slot, op, at[0]) for slot, op, at in self.operations if isinstance(op, Rectify)]
+
+    def run(self, inputs: Sequence[Tensor], gains: PerLayer | None = None) -> list[Tensor]:
+        """The value of every slot. With `gains`, each activation is that fixed linear piece."""
+        values = list(inputs)
+        for slot, operator, sources in self.operations:
+            if gains is not None and isinstance(operator, Rectify):
+                values.append(values[sources[0]] * gains[slot])
+            else:
+                values.append(operator.value(*[values[source] for source in sources]))
+        return values
+
+    def pull(
+        self, seeds: PerLayer, gains: PerLayer, *, within_nodes: bool = False
+    ) -> dict[int, Tensor]:
+        """Carry cotangents back from the slots in `seeds` to every slot that those depend on.
+
+        Args:
+            gains: each activation's derivative.
+            within_nodes: stop where messages are passed between nodes.
+        """
+        cotangents = dict(seeds)
+        for slot, operator, sources in reversed(self.operations):
+            if slot not in cotangents or (within_nodes and isinstance(operator, Mix)):
+                continue
+            if isinstance(operator, Rectify):
+                parts: Sequence[Tensor] = (cotangents[slot] * gains[slot],)
+            else:
+                parts = operator.pull(cotangents[slot])
+            for source, part in zip(sources, parts, strict=True):
+                cotangents[source] = cotangents[source] + part if source in cotangents else part
+        return cotangents
+
+    def map(self, function: TensorMap) -> "Circuit":
+        """The same circuit with `function` applied to each of its tensors."""
+        operations = tuple((slot, op.map(function), at) for slot, op, at in self.operations)
+        return replace(self, operations=operations)

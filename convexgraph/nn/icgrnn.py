@@ -1,0 +1,160 @@
+"""The partially input-convex graph recurrent network: a learned model of a networked plant."""
+
+import torch
+from torch import Tensor, nn
+
+from convexgraph.checks import check_count, check_devices
+from convexgraph.data import History, Layout, check_history, common_dtype
+from convexgraph.nn.blocks import Linear
+from convexgraph.nn.circuit import Circuit
+from convexgraph.nn.geometry import Kernel, PositionCode, gaussian, squared_distances
+from convexgraph.nn.graph import PICGAT, PICGCN
+from convexgraph.nn.icnn import FICNN, PICNN
+from convexgraph.nn.rollout import Rollout
+from convexgraph.nn.scales import Scales
+from convexgraph.nn.signals import Signal
+
+
+class ICGRNN(nn.Module):
+    """Predicts readings from future controls. Convex in those; free in positions and history.
+
+    Each sensor holds a state h. With p for positions:
+
+        h₀   = encoder(past readings, past controls, p)
+        hₖ₊₁ = PICNN(hₖ, PICGAT(hₖ | p), PICGCN(uₖ | p) | p)
+        xₖ₊₁ = FICNN(hₖ₊₁)
+
+    Messages from actuators are summed, so that sources superpose; messages from sensors are
+    averaged, since adding a sensor does not change the plant. One model thus serves any number of
+    both. Inputs and outputs are in physical units.
+
+    Args:
+        width: the channels of h and of each hidden layer on the convex path.
+        window: the steps of history that the encoder reads.
+        update_layers: the layers of the PICNN.
+        decoder_layers: the layers of the FICNN.
+        rank: the features of a position.
+        waves: the Fourier waves along each axis from which those are made.
+        slope: the PReLU slope to start from. Near 1, training starts from an almost linear plant.
+    """
+
+    def __init__(
+        self,
+        *,
+        width: int = 8,
+        window: int = 4,
+        update_layers: int = 3,
+        decoder_layers: int = 4,
+        rank: int = 128,
+        waves: int = 32,
+        slope: float = 0.9,
+    ) -> None:
+        super().__init__()
+        self.config = {
+            "width": width,
+            "window": window,
+            "update_layers": update_layers,
+            "decoder_layers": decoder_layers,
+            "rank": rank,
+            "waves": waves,
+        }
+        for name, value in self.config.items():
+            check_count(name, value)
+        self.window = window
+        self.scales = Scales()
+        self.code = PositionCode(rank, waves)
+        self.context = Linear(rank, width)
+        self.kernel = Kernel(rank, width)
+        self.log_radius = nn.Parameter(torch.tensor(-1.0))
+        self.encoder = _Encoder(width, window)
+        self.gcn = PICGCN(1, width, heads=width, normalize=False, slope=None)
+        self.gat = PICGAT(width, width, width, monotone=True, slope=None)
+        hidden = [width] * (update_layers - 1)
+        self.update = PICNN(3 * width, hidden, width, width, monotone=True, slope=slope)
+        self.decoder = FICNN(width, [width] * (decoder_layers - 1), 1, monotone=True, slope=slope)
+        self._start_as_filter_bank(width)
+
+    def forward(self, layout: Layout, past: History, controls: Tensor) -> Tensor:
+        """Predict readings `(..., steps, n)` from future controls `(..., steps, m)`."""
+        wider = isinstance(controls, Tensor) and controls.dtype == torch.float64
+        return self.condition(layout, past, dtype=torch.float64 if wider else None)(controls)
+
+    def condition(
+        self, layout: Layout, past: History, *, dtype: torch.dtype | None = None
+    ) -> Rollout:
+        """Run the non-convex path once, and return the convex map from controls to readings.
+
+        Args:
+            past: at least `window` steps, of which the last `window` are read.
+            dtype: what to compute in; by default, the dtype of `layout` and `past`.
+        """
+        check_history(layout, past)
+        check_devices({"the layout": layout.sensors, "the model": self.log_radius})
+        if past.steps < self.window:
+            raise ValueError(
+                f"history has {past.steps} steps but the model reads {self.window}: pass more"
+            )
+        dtype = dtype or common_dtype(*(layout.tensors() | past.tensors()).values())
+        sensors, actuators = (
+            self.scales.positions(name, positions.to(dtype))
+            for name, positions in layout.tensors().items()
+        )
+        code = self.code(sensors)
+        context = self.context(code)
+        kernel = self.kernel(code, self.code(actuators), squared_distances(sensors, actuators))
+        edges = gaussian(squared_distances(sensors, sensors), self.log_radius)
+        control_origin, control_unit = self.scales.controls(dtype)
+        reading_origin, reading_unit = self.scales.readings(dtype)
+
+        control = Signal(layout.n_actuators, 1)
+        scaled = control.dense(1 / control_unit.view(1, 1), -(control_origin / control_unit)[None])
+        message = self.gcn.describe(scaled, dtype, kernel)
+        state, drive = (Signal(message.nodes, message.channels, convex=True) for _ in range(2))
+        heard = self.gat.describe(state, dtype, edges, context)
+        updated = self.update.describe(state.join(heard, drive), dtype, context)
+        reading = self.decoder.describe(state, dtype)
+        reading = reading.dense(reading_unit.view(1, 1), reading_origin[None])
+
+        initial = self.encoder(
+            (past.states[..., -self.window :, :].to(dtype) - reading_origin) / reading_unit,
+            (past.controls[..., -self.window :, :].to(dtype) - control_origin) / control_unit,
+            kernel,
+            edges,
+            context,
+        )
+        return Rollout(
+            Circuit.trace([control], message),
+            Circuit.trace([state, drive], updated),
+            Circuit.trace([state], reading),
+            initial,
+        )
+
+    @torch.no_grad()
+    def _start_as_filter_bank(self, width: int) -> None:
+        """Start each channel as a stable first-order filter of its drive, at its own rate."""
+        last = self.update.get_submodule(f"layers.{len(self.update.layers) - 1}")
+        for parameter in last.parameters():
+            parameter.mul_(0.05)
+        own, _, drive = last.get_parameter("weight")[:, -3 * width :].chunk(3, dim=1)
+        own.diagonal().copy_(torch.linspace(0.05, 0.85, width))
+        drive.diagonal().fill_(1.0)
+
+
+class _Encoder(nn.Module):
+    """h₀ from a sensor's own past, its neighbours' and the actuators': linear, plus a small MLP."""
+
+    def __init__(self, width: int, window: int) -> None:
+        super().__init__()
+        features = window * (2 + width) + width
+        self.linear = Linear(features, width)
+        self.mlp = nn.Sequential(Linear(features, 2 * width), nn.SiLU(), Linear(2 * width, width))
+
+    def forward(
+        self, states: Tensor, controls: Tensor, kernel: Tensor, edges: Tensor, context: Tensor
+    ) -> Tensor:
+        around = edges @ states.mT / edges.sum(-1, keepdim=True)
+        driven = torch.einsum("...ths,...ks->...thk", kernel, controls).flatten(-2)
+        parts = (states.mT, around, driven, context)
+        batch = torch.broadcast_tensors(*(part[..., 0] for part in parts))[0].shape
+        features = torch.cat([part.expand(*batch, -1) for part in parts], dim=-1)
+        return self.linear(features) + 0.1 * self.mlp(features)

@@ -1,0 +1,85 @@
+"""Input-convex neural networks (Amos, Xu and Kolter, 2017), applied at each node."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from convexgraph.nn.blocks import ConvexLinear, ConvexModule, Linear, PReLU, check_context
+from convexgraph.nn.signals import Signal
+
+
+class PICNN(ConvexModule):
+    """A partially input-convex network: convex in x, and free in the context y.
+
+        u₀ = y,  uᵢ₊₁ = silu(Vᵢ [uᵢ, y] + cᵢ)
+        z₀ = x,  zᵢ₊₁ = σ(Wᵢ [zᵢ, x] + Uᵢ [uᵢ, y] + bᵢ)
+
+    Weights on hidden z are non-negative, σ is PReLU, and the last layer has no σ. Call it with x
+    `(..., nodes, inputs)` and y `(..., nodes, context)`; it returns `(..., nodes, outputs)`.
+
+    Args:
+        hidden: the width of each hidden layer.
+        monotone: make the weights on x non-negative too. The network is then non-decreasing, and
+            may follow another convex one.
+        slope: the PReLU slope to start from.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        context: int,
+        *,
+        monotone: bool = False,
+        slope: float = 0.25,
+    ) -> None:
+        super().__init__()
+        self.context_channels = context
+        carried = [0, *hidden]
+        self.layers = nn.ModuleList(
+            ConvexLinear(
+                before + inputs,
+                after,
+                monotone=before + inputs if monotone else before,
+                context=before + context if context else 0,
+            )
+            for before, after in zip(carried, [*hidden, outputs], strict=True)
+        )
+        self.activations = nn.ModuleList(PReLU(width, slope) for width in hidden)
+        self.context_layers = nn.ModuleList(
+            Linear(before + context, after)
+            for before, after in zip(carried, hidden if context else [], strict=False)
+        )
+
+    def describe(self, x: Signal, dtype: torch.dtype, context: Tensor | None = None) -> Signal:
+        if self.context_channels:
+            check_context(context, x.nodes, self.context_channels)
+        z, path = x, context
+        layers = cast(Sequence[ConvexLinear], self.layers)
+        for depth, activation in enumerate(cast(Sequence[PReLU], self.activations)):
+            z = activation.describe(layers[depth].describe(z, dtype, path), dtype).join(x)
+            if context is not None:
+                path = torch.cat([functional.silu(self.context_layers[depth](path)), context], -1)
+        return layers[-1].describe(z, dtype, path)
+
+
+class FICNN(PICNN):
+    """A fully input-convex network: z₀ = x, zᵢ₊₁ = σ(Wᵢ [zᵢ, x] + bᵢ). A `PICNN` with no context.
+
+    Call it with x `(..., nodes, inputs)`; it returns `(..., nodes, outputs)`.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        *,
+        monotone: bool = False,
+        slope: float = 0.25,
+    ) -> None:
+        super().__init__(inputs, hidden, outputs, 0, monotone=monotone, slope=slope)

@@ -1,0 +1,97 @@
+"""A recurrent network with its non-convex inputs fixed: a convex map from controls to readings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from convexgraph.checks import as_floating, broadcast_batches, check_devices, check_series
+from convexgraph.nn.circuit import Circuit, PerLayer
+from convexgraph.nn.operators import TensorMap
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    """hₖ₊₁ = cell(hₖ, drive(uₖ)) and xₖ₊₁ = decoder(hₖ₊₁), in physical units. Convex in u.
+
+    Only the cell runs step by step; the other two take all steps at once.
+
+    Attributes:
+        initial: h₀, `(..., nodes, channels)`.
+    """
+
+    drive: Circuit
+    cell: Circuit
+    decoder: Circuit
+    initial: Tensor
+
+    @property
+    def n_actuators(self) -> int:
+        return self.drive.shapes[0][0]
+
+    @property
+    def n_sensors(self) -> int:
+        return self.decoder.shapes[-1][0]
+
+    @property
+    def circuits(self) -> tuple[Circuit, Circuit, Circuit]:
+        return self.drive, self.cell, self.decoder
+
+    @cached_property
+    def batch_shape(self) -> torch.Size:
+        batches = {f"stage {i}": circuit.batch_shape for i, circuit in enumerate(self.circuits)}
+        return broadcast_batches(batches | {"history": self.initial.shape[:-2]})
+
+    def __call__(self, controls: Tensor) -> Tensor:
+        """Predict readings `(..., steps, n)` from controls `(..., steps, m)`."""
+        controls = as_floating("controls", controls)
+        check_devices({"the layout": self.initial, "controls": controls})
+        check_series("controls", controls, self.n_actuators, "actuator")
+        batch = broadcast_batches({"history": self.batch_shape, "controls": controls.shape[:-2]})
+        dtype = torch.promote_types(controls.dtype, self.initial.dtype)
+        rollout = self if dtype == self.initial.dtype else self.map(lambda t, _: t.to(dtype))
+        return rollout.predict(controls.to(dtype).expand(*batch, -1, -1))
+
+    def predict(self, controls: Tensor) -> Tensor:
+        """The same without checks, for controls that have the full batch shape."""
+        return from_nodes(self.run(controls)[-1][-1])
+
+    def run(
+        self, controls: Tensor, gains: Sequence[PerLayer] | None = None
+    ) -> tuple[list[Tensor], list[list[Tensor]], list[Tensor]]:
+        """Every slot's value in the drive, in the cell at each step, and in the decoder.
+
+        Args:
+            gains: for each of the three circuits, the linear pieces to hold its activations on,
+                `(steps, ..., nodes, channels)`.
+        """
+        drive = self.drive.run([to_nodes(controls)], gains[0] if gains else None)
+        state = self.initial.expand(*controls.shape[:-2], -1, -1)
+        steps = []
+        for step, message in enumerate(drive[-1].unbind()):
+            steps.append(self.cell.run([state, message], at(gains[1], step) if gains else None))
+            state = steps[-1][-1]
+        states = torch.stack([values[-1] for values in steps])
+        return drive, steps, self.decoder.run([states], gains[2] if gains else None)
+
+    def map(self, function: TensorMap) -> "Rollout":
+        """The same rollout with `function` applied to each of its tensors."""
+        drive, cell, decoder = (circuit.map(function) for circuit in self.circuits)
+        return Rollout(drive, cell, decoder, function(self.initial, 2))
+
+
+def to_nodes(series: Tensor) -> Tensor:
+    """From the users' `(..., steps, nodes)` to the circuits' `(steps, ..., nodes, 1)`."""
+    return series.movedim(-2, 0).unsqueeze(-1)
+
+
+def from_nodes(values: Tensor) -> Tensor:
+    """The inverse of `to_nodes`."""
+    return values.squeeze(-1).movedim(0, -2)
+
+
+def at(tensors: PerLayer, step: int) -> dict[int, Tensor]:
+    """One step of each tensor."""
+    return {slot: tensor[step] for slot, tensor in tensors.items()}

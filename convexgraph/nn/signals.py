@@ -1,0 +1,73 @@
+"""Symbolic quantities with which a network describes itself.
+
+Every signal is affine or convex in the inputs. An operation that would break convexity is refused
+when it is written down, so whatever can be described is convex.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from convexgraph.nn.operators import Dense, Join, Mix, Operator, Rectify
+
+
+@dataclass(frozen=True, eq=False)
+class Signal:
+    """A quantity of shape `(nodes, channels)`. `Signal(nodes, channels)` is an input.
+
+    Args:
+        convex: the quantity may be convex rather than affine, so it takes no negative weight.
+            Declare an input convex if another network's output will be fed to it.
+    """
+
+    nodes: int
+    channels: int
+    convex: bool = False
+    operator: Operator | None = None
+    sources: tuple["Signal", ...] = ()
+
+    def dense(self, weight: Tensor, bias: Tensor) -> "Signal":
+        """Wx + b at each node, with W `(out, channels)` and b `(out,)` or `(..., nodes, out)`."""
+        self._check(weight, self.channels, "channels")
+        return Signal(self.nodes, len(weight), self.convex, Dense(weight, bias), (self,))
+
+    def mix(self, weight: Tensor) -> "Signal":
+        """Weighted sums over the nodes, with weights `(..., targets, heads, nodes)`."""
+        self._check(weight, self.nodes, "nodes")
+        targets, heads, _ = weight.shape[-3:]
+        operator = Mix(weight.flatten(-3, -2), heads)
+        return Signal(targets, heads * self.channels, self.convex, operator, (self,))
+
+    def rectify(self, slope: Tensor) -> "Signal":
+        """PReLU with one slope in [0, 1] for each channel."""
+        if slope.shape != (self.channels,) or ((slope < 0) | (slope > 1)).any():
+            raise ValueError(
+                f"PReLU needs {self.channels} slopes within [0, 1] to be convex and "
+                f"non-decreasing, not {slope.tolist()}"
+            )
+        return Signal(self.nodes, self.channels, True, Rectify(slope), (self,))
+
+    def join(self, *others: "Signal") -> "Signal":
+        """Concatenate channels."""
+        parts = (self, *others)
+        if any(part.nodes != self.nodes for part in others):
+            raise ValueError(f"cannot join signals on {[part.nodes for part in parts]} nodes")
+        widths = tuple(part.channels for part in parts)
+        convex = any(part.convex for part in parts)
+        return Signal(self.nodes, sum(widths), convex, Join(widths), parts)
+
+    def _check(self, weight: Tensor, size: int, axis: str) -> None:
+        if weight.shape[-1] != size:
+            raise ValueError(f"the input has {size} {axis} but the layer takes {weight.shape[-1]}")
+        if self.convex:
+            signed = weight < 0
+            if isinstance(self.operator, Join) and axis == "channels":
+                columns = zip(self.sources, signed.split(self.operator.widths, -1), strict=True)
+                broken = any(part.convex and block.any() for part, block in columns)
+            else:
+                broken = bool(signed.any())
+            if broken:
+                raise ValueError(
+                    "a negative weight on a convex quantity would break convexity: "
+                    "use non-negative edge weights, and build the layer with monotone=True"
+                )

@@ -1,0 +1,11 @@
+"""Solvers of control problems. All have one signature and one result type."""
+
+from collections.abc import Callable
+
+from convexgraph.solvers.adam import Adam
+from convexgraph.solvers.newton import Cone, Newton
+from convexgraph.solvers.solution import Solution, Solver, Status
+
+SOLVERS: dict[str, Callable[[], Solver]] = {"newton": Newton, "cone": Cone, "adam": Adam}
+
+__all__ = ["SOLVERS", "Adam", "Cone", "Newton", "Solution", "Solver", "Status"]

@@ -1,0 +1,38 @@
+"""Local problems solved by a CvxpyLayer."""
+
+import torch
+from torch import Tensor
+
+from convexgraph.problems.cone import cone_layer
+from convexgraph.problems.local import LocalProblem
+from convexgraph.problems.whitened import Whitening
+
+# The back end needs curvature in every variable, so each slack gets a little, centred on its
+# present value. That shortens a step by about this share, and vanishes at the optimum.
+_SLACK_CURVATURE = 1e-5
+_FAR = 1e15
+
+
+def solve_by_cone(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor, Tensor]:
+    """Return the step and its multipliers. The layer takes no warm start."""
+    batch, hinges, size = local.rows.shape
+    with cone_layer(size, hinges + 2 * size, hinges) as layer:
+        whitening = Whitening(local.hessian())
+        identity = torch.eye(size).to(local.rows).expand(batch, -1, -1)
+        hinge_rows = local.rows * (local.caps > 0).unsqueeze(2)
+        rows, lengths = whitening.rows(torch.cat([hinge_rows, identity, -identity], dim=1))
+        linear = whitening.gradient(local.gradient)
+        limits = torch.cat([(-local.offsets).relu(), local.upper, -local.lower], dim=1) / lengths
+        caps, slacks = local.caps * lengths[:, :hinges], local.offsets.relu() / lengths[:, :hinges]
+        # The back end's tolerances are absolute, so the problem is scaled to size 1.
+        unit = torch.cat([linear.abs(), caps.minimum(slacks)], dim=1).amax(1, keepdim=True)
+        unit = unit.where(unit > 0, 1.0)
+        parameters = [linear / unit, rows, (limits / unit).clamp_max(_FAR)]
+        if hinges:
+            stretch = (_SLACK_CURVATURE * (caps / unit).clamp_min(1)).rsqrt()
+            parameters += [caps / unit * stretch, stretch, -slacks / unit / stretch]
+        solution, multipliers, *floors = layer(*parameters)
+    on_hinges, upper, lower = (multipliers * unit / lengths).split([hinges, size, size], dim=1)
+    if hinges:
+        on_hinges = on_hinges.minimum(local.caps).where(floors[0] > 0, local.caps)
+    return whitening.step(solution * unit), torch.cat([on_hinges, upper - lower], dim=1)

@@ -1,0 +1,47 @@
+"""The two solvers that end at a checked optimum."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from convexgraph.checks import check_count
+from convexgraph.problems.control import ControlProblem
+from convexgraph.solvers.qp import solve_local
+from convexgraph.solvers.sequential import minimise
+from convexgraph.solvers.solution import Solution
+
+
+@dataclass(frozen=True)
+class _Sequential:
+    max_iterations: int = 200
+    tolerance: float = 1e-10
+
+    def __post_init__(self) -> None:
+        check_count("max_iterations", self.max_iterations)
+        if not 0 < self.tolerance < math.inf:
+            raise ValueError(f"tolerance is {self.tolerance}: pass a positive number")
+
+
+@dataclass(frozen=True)
+class Newton(_Sequential):
+    """Newton's method on the network's linear pieces, with each local problem solved natively.
+
+    Args:
+        max_iterations: the most local problems to solve.
+        tolerance: the KKT residual at which a row counts as solved.
+    """
+
+    def solve(self, problem: ControlProblem, start: Tensor) -> Solution:
+        return minimise(problem, start, solve_local, self.max_iterations, self.tolerance)
+
+
+@dataclass(frozen=True)
+class Cone(_Sequential):
+    """The iteration and the settings of `Newton`, with each local problem in a CvxpyLayer."""
+
+    def solve(self, problem: ControlProblem, start: Tensor) -> Solution:
+        # Importing CVXPY takes a second, which those who never use it should not pay.
+        from convexgraph.solvers.cone import solve_by_cone
+
+        return minimise(problem, start, solve_by_cone, self.max_iterations, self.tolerance)

@@ -1,0 +1,46 @@
+"""The linear algebra that both methods share: a quadratic under equality constraints."""
+
+import torch
+from torch import Tensor
+
+from convexgraph.problems.batched import diagonal, leading, left_product, right_product, take_rows
+from convexgraph.problems.local import LocalProblem
+from convexgraph.problems.whitened import Whitening
+
+
+def active_rows(local: LocalProblem, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The indices of the `active` rows, those rows, and their offsets. Padding is zero."""
+    index, used = leading(active)
+    rows = take_rows(local.rows, index).mul_(used.unsqueeze(2))
+    return index, rows, local.offsets.gather(1, index) * used
+
+
+def row_compliance(local: LocalProblem) -> Tensor:
+    """a' diag(H)⁻¹ a: about how far a unit multiplier moves each row."""
+    compliance = right_product(local.rows.square(), 1 / local.hessian_diagonal)
+    return compliance.where(compliance > 1e-200, 1.0)
+
+
+def solve_equalities(
+    hessian: Tensor, gradient: Tensor, rows: Tensor, offsets: Tensor, ridge: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Solve Hd + g + A'λ = 0 and Ad + c = ridge · λ, and return d and λ.
+
+    Args:
+        hessian: H, dense, or as its diagonal.
+    """
+    if hessian.ndim == 2:
+        root = hessian.rsqrt()
+        free, whitened = -gradient * root, rows * root.unsqueeze(1)
+    else:
+        whitening = Whitening(hessian)
+        sides = whitening.covectors(torch.cat([-gradient.unsqueeze(1), rows], dim=1))
+        free, whitened = sides[:, 0], sides[:, 1:]
+    multipliers = offsets
+    if rows.shape[1]:
+        gram = whitened @ whitened.mT
+        diagonal(gram).mul_(1 + 1e-14).add_(ridge)
+        violations = (right_product(whitened, free) + offsets).unsqueeze(2)
+        multipliers = torch.cholesky_solve(violations, torch.linalg.cholesky_ex(gram).L).squeeze(2)
+        free = free - left_product(multipliers, whitened)
+    return free * root if hessian.ndim == 2 else whitening.step(free), multipliers

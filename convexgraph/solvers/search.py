@@ -1,0 +1,104 @@
+"""The memory of a sequential solve, and the choices made from it: what to lift, how to damp.
+
+Each local problem is built at the latest trial, good or bad, since a bad trial shows which kinks
+matter. A damping term pulls towards the best point so far, and grows while trials fail.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from convexgraph.problems.batched import Rows
+from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.local import LEAST_CURVATURE, LocalProblem
+from convexgraph.problems.optimality import Optimality
+from convexgraph.problems.point import Point
+
+_COST_ROUNDING = 1e-12
+_NEW_UNITS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Search(Rows):
+    """The state of the rows that are not finished.
+
+    Attributes:
+        rows: their indices in the whole batch.
+        point: the latest trial.
+        motion: how far each unit's input has moved lately.
+        failures: the number of trials since the best one.
+        residual: the KKT residual before the latest step.
+    """
+
+    rows: Tensor
+    point: Point
+    best_controls: Tensor
+    best_cost: Tensor
+    damping: Tensor
+    motion: Tensor
+    failures: Tensor
+    residual: Tensor
+
+    @classmethod
+    def begin(cls, point: Point) -> "Search":
+        zeros = torch.zeros_like(point.cost)
+        rows, motion = torch.arange(len(zeros), device=zeros.device), torch.zeros_like(point.inputs)
+        return cls(rows, point, point.controls, point.cost, zeros, motion, zeros, zeros + torch.inf)
+
+    def choose_units(self, optimality: Optimality) -> tuple[Tensor, Tensor]:
+        """Units to lift, and their caps: those held on a kink, then the costliest to cross next."""
+        held, caps = self.point.kinks != 0, optimality.caps.relu()
+        struggling = (self.failures > 0) | (self.damping > 0)
+        # A step that cut the residual a long way will be followed by a much shorter one.
+        shrink = (1e3 * optimality.residual / self.residual).clamp_max(1).masked_fill(struggling, 1)
+        overshoot = (self.motion * shrink.unsqueeze(1) - self.point.inputs.abs()).relu_()
+        stake = overshoot.mul_(caps).masked_fill_(held, torch.inf)
+        allowed = _NEW_UNITS * (1 + self.failures) + 2 * held.count_nonzero(1)
+        counts = stake.count_nonzero(1)
+        # While very many units cross, a few lifted ones would only cost time.
+        counts = counts.minimum(allowed) * ((counts < 8 * allowed) | struggling | held.any(1))
+        lifted = stake.topk(int(counts.max()), dim=1).indices
+        ranks = torch.arange(lifted.shape[1], device=lifted.device)
+        return lifted, caps.gather(1, lifted) * (ranks < counts.unsqueeze(1))
+
+    def damp(
+        self, problem: ControlProblem, local: LocalProblem, optimality: Optimality
+    ) -> LocalProblem:
+        """Add ½ damping · |(u - best)/scale|², and enough curvature to make H safely definite."""
+        unit = problem.scale.square()
+        least = LEAST_CURVATURE * (local.hessian_diagonal * unit).amax(1)
+        if problem.hinge_weights.shape[1]:
+            # Hinges alone make a linear program. A floor that falls with the residual keeps its
+            # steps accurate, and still lets each one cross the whole box.
+            least = least.maximum((1e-3 * optimality.residual).clamp(1e-8, 1e-4) * optimality.force)
+        floor = least.clamp_min(1e-150).unsqueeze(1) / unit
+        damping = self.damping.unsqueeze(1) / unit
+        gradient = local.gradient + damping * (self.point.controls - self.best_controls)
+        return replace(local, gradient=gradient, curvature=local.curvature.maximum(floor) + damping)
+
+    def judge(
+        self, problem: ControlProblem, trial: Point, predicted: Tensor, optimality: Optimality
+    ) -> "Search":
+        """Move to `trial`, whose cost the local problem `predicted`, and adapt the damping."""
+        rounding = _COST_ROUNDING * (self.best_cost + optimality.force)
+        gain, surprise = self.best_cost - trial.cost, trial.cost - predicted
+        better = gain >= -rounding
+        distance = ((trial.controls - self.best_controls) / problem.scale).square().sum(1)
+        # The curvature that the local problem lacked along this step.
+        missing = 2 * (surprise.maximum(-gain) - rounding).relu() / distance.clamp_min(1e-300)
+        failures = (self.failures + 1) * ~better
+        # One failure is free, since lifting the units that it crossed usually cures it.
+        raised = (4 * self.damping).maximum(missing).where(failures > 1, self.damping)
+        lowered = (self.damping / 4).minimum(missing).where(gain > surprise, self.damping)
+        moved = (trial.inputs - self.point.inputs).abs_().mul_(1.001)
+        return Search(
+            self.rows,
+            trial,
+            trial.controls.where(better.unsqueeze(1), self.best_controls),
+            trial.cost.where(better, self.best_cost),
+            (lowered * (missing > 0)).where(better, raised),
+            moved.maximum(self.motion * torch.where(better, 0.01, 1.0).unsqueeze(1)),
+            failures,
+            optimality.residual,
+        )

@@ -1,0 +1,122 @@
+"""The training loop."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from convexgraph.checks import check_count
+from convexgraph.data import Recording
+from convexgraph.nn import ICGRNN
+from convexgraph.progress import progress_bar
+from convexgraph.storage import PathLike, check_writable
+from convexgraph.training.checkpoint import TrainingState, fingerprint
+from convexgraph.training.windows import group_runs, hold_out, prediction_error, random_errors
+
+_VALIDATIONS = 25
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """What `fit` made.
+
+    Attributes:
+        model: the model that was passed in, now with the weights that validated best.
+        error: its `prediction_error` on the validation data.
+        curve: `(step, validation error)` along the way, from step 0.
+    """
+
+    model: ICGRNN
+    error: float
+    curve: tuple[tuple[int, float], ...]
+
+
+def fit(
+    model: ICGRNN,
+    data: Recording | Sequence[Recording],
+    *,
+    validation: Recording | Sequence[Recording] | None = None,
+    steps: int = 2000,
+    horizon: int = 16,
+    batch_size: int = 8,
+    lr: float = 5e-3,
+    seed: int = 0,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> FitResult:
+    """Train `model` in place with Adam, on the RMS error of multi-step predictions.
+
+    A new model takes its units from `data`. One that was fitted before keeps its own, and is
+    fine-tuned.
+
+    Args:
+        data: runs of the plant. Their layouts, sizes and lengths may differ.
+        validation: runs that choose the weights to keep; by default, the last fifth of each run.
+        horizon: the steps that each prediction covers.
+        batch_size: the predictions in each training step.
+        lr: the peak learning rate. It falls linearly to zero over the last 70 % of the steps.
+        seed: decides which windows are drawn.
+        checkpoint: a file that is rewritten at each validation. If it exists, training resumes
+            from it, and ends with the weights that an unbroken run would have given.
+    """
+    if not isinstance(model, ICGRNN):
+        raise TypeError(f"fit takes an ICGRNN and then the data, not a {type(model).__name__}")
+    counts = {"steps": steps, "horizon": horizon, "batch_size": batch_size}
+    for name, value in counts.items():
+        check_count(name, value)
+    check_count("seed", seed, least=0)
+    if not 0 < lr < math.inf:
+        raise ValueError(f"lr is {lr}: pass a positive learning rate")
+    if checkpoint is not None:
+        check_writable(checkpoint)
+    span = model.window + horizon
+    training = group_runs("data", data, span)
+    if validation is None:
+        training, held_out = hold_out(training, span)
+    else:
+        held_out = group_runs("validation", validation, span)
+
+    settings = {**counts, **model.config, "lr": lr, "seed": seed}
+    optimizer = torch.optim.Adam(model.parameters(), lr, betas=(0.9, 0.99), fused=True)
+    state = TrainingState(model, optimizer, fingerprint(settings, training + held_out))
+    if checkpoint is not None and Path(checkpoint).exists():
+        state.read(checkpoint)
+    else:
+        if not model.scales.fitted:
+            model.scales.fit(training + held_out)
+        state.record(0, prediction_error(model, held_out, horizon))
+
+    done = state.curve[-1][0]
+    try:
+        with progress_bar("training", steps, shown=progress, done=done) as advance:
+            for step in range(done + 1, steps + 1):
+                share = min(step / min(100, steps / 10), 1, (steps + 1 - step) / (0.7 * steps))
+                optimizer.param_groups[0]["lr"] = lr * share
+                rng = np.random.default_rng([seed, step])
+                with torch.enable_grad():
+                    _descend(state, random_errors(model, training, horizon, batch_size, rng), step)
+                if step % math.ceil(steps / _VALIDATIONS) == 0 or step == steps:
+                    state.record(step, prediction_error(model, held_out, horizon))
+                    if checkpoint is not None:
+                        state.write(checkpoint)
+                advance(f"validation error {state.curve[-1][1]:.2%}")
+    finally:
+        model.load_state_dict(state.best)
+        optimizer.zero_grad()
+    return FitResult(model, min(error for _, error in state.curve), tuple(state.curve))
+
+
+def _descend(state: TrainingState, errors: torch.Tensor, step: int) -> None:
+    _, unit = state.model.scales.readings(errors.dtype)
+    loss = torch.linalg.vector_norm(errors / unit) / errors.numel() ** 0.5
+    state.optimizer.zero_grad()
+    loss.backward()
+    if not torch.nn.utils.clip_grad_norm_(state.model.parameters(), 1.0).isfinite():
+        raise FloatingPointError(
+            f"training diverged at step {step}, and the model keeps its best weights so far: "
+            "lower lr, or shorten the horizon"
+        )
+    state.optimizer.step()

@@ -1,0 +1,67 @@
+"""Two independent ways to solve the adjoint system of an `ActiveProblem`.
+
+    Kp + A'y + z = cotangent,   Ap = 0,   p = 0 at the active bounds, and z = 0 off them
+
+Each returns p, y and z.
+"""
+
+import torch
+from torch import Tensor
+
+from convexgraph.layers.plan import SolveError
+from convexgraph.problems.active import ActiveProblem
+from convexgraph.problems.batched import diagonal, leading, left_product, right_product
+from convexgraph.problems.whitened import Whitening
+
+_DEPENDENT = 1e-10
+_CONE_TOLERANCE = 1e-8
+
+
+def kkt_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Eliminate the bounds, factorise K, and project onto rows that may depend on each other."""
+    free = active.sides == 0
+    hessian = active.hessian * (free.unsqueeze(1) & free.unsqueeze(2))
+    diagonal(hessian).copy_(diagonal(active.hessian))
+    whitening = Whitening(hessian)
+    rows, lengths = whitening.rows(active.rows * free.unsqueeze(1))
+    whitened = whitening.gradient(cotangent * free)
+    on_rows = left_product(whitened, torch.linalg.pinv(rows, rtol=_DEPENDENT))
+    direction = whitening.step(whitened - left_product(on_rows, rows))
+    on_rows = on_rows / lengths
+    rest = cotangent - left_product(direction, active.hessian) - left_product(on_rows, active.rows)
+    return direction, on_rows, rest * ~free
+
+
+def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Solve the active problem with a CvxpyLayer, and take that layer's own backward pass."""
+    from convexgraph.problems.cone import cone_layer
+
+    bounds, used = leading(active.sides != 0)
+    sides = active.sides.gather(1, bounds) * used
+    bound_rows = torch.nn.functional.one_hot(bounds, cotangent.shape[1]) * sides.unsqueeze(2)
+    whitening = Whitening(active.hessian)
+    rows, lengths = whitening.rows(torch.cat([active.rows, bound_rows], dim=1))
+    whitened = whitening.gradient(cotangent)
+    size = whitened.norm(dim=1, keepdim=True).clamp_min(1e-300)
+    whitened = whitened / size
+
+    # The derivative does not depend on how large the positive multipliers are. This linear term
+    # makes them all 1, so that the back end cannot mistake a weakly held row for an inactive one.
+    linear = -rows.sum(1)
+    limits = (rows == 0).all(2).double()
+    with cone_layer(cotangent.shape[1], rows.shape[1]) as layer, torch.enable_grad():
+        solution, _ = layer(linear.requires_grad_(), rows, limits.requires_grad_())
+        on_linear, on_limits = torch.autograd.grad(solution, (linear, limits), whitened)
+    # cvxpylayers reports no status, so its answer is put back into the system.
+    errors = [right_product(rows, on_linear), whitened + on_linear - left_product(on_limits, rows)]
+    error = float(torch.cat(errors, dim=1).abs().max())
+    if not error <= _CONE_TOLERANCE:
+        raise SolveError(
+            f"the cone layer's adjoint misses its own equations by {error:.1e}, as it can when "
+            'active rows almost depend on each other: use gradient="kkt"'
+        )
+    on_rows, on_bounds = (size * on_limits / lengths).split(
+        [active.rows.shape[1], sides.shape[1]], 1
+    )
+    on_bounds = torch.zeros_like(cotangent).scatter_(1, bounds, on_bounds * sides)
+    return whitening.step(-size * on_linear), on_rows, on_bounds

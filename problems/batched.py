@@ -1,0 +1,69 @@
+"""Small tools for tensors that lead with one batch axis."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A record whose fields are such tensors, other such records, or None."""
+
+    def select(self, rows: Tensor) -> Self:
+        """The record of the rows where the mask `rows` is true, or of the indices `rows`."""
+        if rows.dtype == torch.bool and rows.all():
+            return self
+
+        def pick(part: Any) -> Any:
+            return part.select(rows) if isinstance(part, Rows) else part[rows]
+
+        parts = (getattr(self, field.name) for field in fields(self))
+        return type(self)(*(None if part is None else pick(part) for part in parts))
+
+    @classmethod
+    def concatenate(cls, records: list[Self]) -> Self:
+        """The rows of all `records`, one record after another."""
+        if len(records) == 1:
+            return records[0]
+        columns = ([getattr(record, field.name) for record in records] for field in fields(cls))
+        return cls(
+            *(c[0].concatenate(c) if isinstance(c[0], Rows) else torch.cat(c) for c in columns)
+        )
+
+
+def left_product(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """v'M for each row of the batch, computed in the dtype of M."""
+    product = torch.bmm(vectors.unsqueeze(1).to(matrices.dtype), matrices)
+    return product.squeeze(1).to(vectors.dtype)
+
+
+def right_product(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Mv for each row of the batch, computed in the dtype of M."""
+    return left_product(vectors, matrices.mT)
+
+
+def leading(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's true indices, padded with false ones to one length, and which are not padding."""
+    count = int(mask.sum(1).max())
+    index = mask.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return index, mask.gather(1, index)
+
+
+def take_rows(matrices: Tensor, index: Tensor) -> Tensor:
+    """The rows `index`, `(batch, count)`, of each matrix."""
+    batch, rows, columns = matrices.shape
+    offsets = torch.arange(batch, device=index.device).unsqueeze(1) * rows
+    taken = matrices.flatten(0, 1).index_select(0, (index + offsets).flatten())
+    return taken.view(batch, index.shape[1], columns)
+
+
+def take_columns(matrices: Tensor, index: Tensor) -> Tensor:
+    """The columns `index`, `(batch, count)`, of each matrix."""
+    return matrices.gather(2, index.unsqueeze(1).expand(-1, matrices.shape[1], -1))
+
+
+def diagonal(matrices: Tensor) -> Tensor:
+    """A view of each matrix's diagonal."""
+    return matrices.diagonal(dim1=1, dim2=2)
