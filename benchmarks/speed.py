@@ -4,6 +4,7 @@ Our time is the whole call of the layer, at default settings. A baseline's leave
 `model.condition`. L-BFGS-B gets the better of one thread and all, and is told when to stop.
 """
 
+from functools import partial
 from statistics import median
 
 import torch
@@ -50,6 +51,7 @@ def _race(model: cg.ICGRNN, case: Case) -> dict[str, tuple[float, float]]:
     """Each method's time, and how far its cost is above the least that any method found."""
     cost, start = objective(model, case)
     newton, cone = case.layer(model), case.layer(model, solver="cone")
+    loose = case.layer(model, solver=cg.Newton(tolerance=1e-5))
 
     def solve(layer: cg.MPCLayer, warm_start: torch.Tensor | None = None) -> float:
         return float(layer(*case.arguments, warm_start=warm_start).cost)
@@ -66,12 +68,16 @@ def _race(model: cg.ICGRNN, case: Case) -> dict[str, tuple[float, float]]:
 
     # The two take turns, so that a change in the machine's speed reaches both.
     threads = torch.get_num_threads()
-    ours, theirs = [], {1: [], threads: []}
-    for _ in range(3):
-        ours += [timed(lambda: solve(newton)) for _ in range(5)]
+    ours, theirs = {newton: [], loose: []}, {1: [], threads: []}
+    for _ in range(5):
+        for layer, runs in ours.items():
+            runs += [timed(partial(solve, layer)) for _ in range(5)]
         for count, runs in theirs.items():
             torch.set_num_threads(count)
             runs.append(timed(lambda: lbfgsb(cost, start, best * (1 + ACCURACY))))
     results["L-BFGS-B"] = min(median(runs) for runs in theirs.values())
-    results = {"newton": median(ours)} | results
+    results = {
+        "newton": median(ours[newton]),
+        "newton, tolerance 1e-5": median(ours[loose]),
+    } | results
     return {name: (seconds, value / best - 1) for name, (seconds, value) in results.items()}

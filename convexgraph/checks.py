@@ -67,6 +67,8 @@ def check_devices(tensors: Mapping[str, Tensor]) -> None:
 def broadcast_batches(batches: Mapping[str, Sequence[int]]) -> torch.Size:
     """Broadcast the named batch shapes by torch's rules."""
     shapes = {name: tuple(shape) for name, shape in batches.items() if len(shape)}
+    if not shapes:
+        return torch.Size()
     try:
         return torch.Size(np.broadcast_shapes(*shapes.values()))
     except ValueError:

@@ -1,6 +1,6 @@
 """Figures. They are built without pyplot, so they need no screen and change no global state."""
 
-import torch
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -15,9 +15,9 @@ def episode_figure(plant: Heat, episode: Episode, reference: Tensor) -> Figure:
     """The final field with the layout, readings against `reference` `(steps, n)`, and controls."""
     figure = Figure(figsize=(14, 4.2), layout="constrained")
     field, readings, controls = figure.subplots(1, 3, width_ratios=[1, 1.15, 1.15])
-    states, target = episode.states.detach().cpu(), reference.detach().cpu()
-    ranks = torch.linspace(0.1, 1, min(_TRACES, states.shape[1])) * (states.shape[1] - 1)
-    shown = target.mean(0).argsort()[ranks.round().long()].tolist()
+    states, target = episode.states.numpy(force=True), reference.numpy(force=True)
+    ranks = np.linspace(0.1, 1, min(_TRACES, states.shape[1])) * (states.shape[1] - 1)
+    shown = target.mean(0).argsort()[ranks.round().astype(int)].tolist()
     steps = range(1, len(states) + 1)
 
     _draw_field(figure, field, plant, shown)
@@ -28,9 +28,9 @@ def episode_figure(plant: Heat, episode: Episode, reference: Tensor) -> Figure:
     readings.set_ymargin(0.15)
     readings.set(title="Readings at the ringed sensors", xlabel="step", ylabel="temperature")
 
-    heaters = plant.layout.actuators.detach().cpu()
-    order = torch.atan2(heaters[:, 1], heaters[:, 0]).argsort()
-    power = episode.controls.detach().cpu()[:, order].T
+    heaters = plant.layout.actuators.numpy(force=True)
+    order = np.arctan2(heaters[:, 1], heaters[:, 0]).argsort()
+    power = episode.controls.numpy(force=True)[:, order].T
     extent = (0.5, len(states) + 0.5, 0.5, len(power) + 0.5)
     image = controls.imshow(power, origin="lower", aspect="auto", extent=extent)
     controls.set(title="Controls", xlabel="step", ylabel="heater, by angle around the plate")
@@ -39,11 +39,11 @@ def episode_figure(plant: Heat, episode: Episode, reference: Tensor) -> Figure:
 
 
 def _draw_field(figure: Figure, axes: Axes, plant: Heat, ringed: list[int]) -> None:
-    field = plant.field.detach().cpu()
-    grid = torch.linspace(-0.5, 0.5, len(field))
+    field = plant.field.numpy(force=True)
+    grid = np.linspace(-0.5, 0.5, len(field))
     mesh = axes.pcolormesh(grid, grid, field.T, shading="gouraud", cmap="inferno")
     figure.colorbar(mesh, ax=axes, label="temperature")
-    (x, y), heaters = (part.detach().cpu().T for part in plant.layout.tensors().values())
+    (x, y), heaters = (part.numpy(force=True).T for part in plant.layout.tensors().values())
     axes.scatter(heaters[0], heaters[1], 26, "cyan", marker="^", edgecolors="k", label="heaters")
     axes.scatter(x, y, 18, "white", edgecolors="k", label="sensors")
     colours = [f"C{index}" for index in range(len(ringed))]

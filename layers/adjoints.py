@@ -49,7 +49,8 @@ def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tens
     # makes them all 1, so that the back end cannot mistake a weakly held row for an inactive one.
     linear = -rows.sum(1)
     limits = (rows == 0).all(2).double()
-    with cone_layer(cotangent.shape[1], rows.shape[1]) as layer, torch.enable_grad():
+    batch, count, variables = rows.shape
+    with cone_layer(batch, variables, count) as layer, torch.enable_grad():
         solution, _ = layer(linear.requires_grad_(), rows, limits.requires_grad_())
         on_linear, on_limits = torch.autograd.grad(solution, (linear, limits), whitened)
     # cvxpylayers reports no status, so its answer is put back into the system.

@@ -30,6 +30,8 @@ def attach_gradients(
 
     All the work is left to the backward pass, so a plan that is never differentiated costs nothing.
     """
+    if not torch.is_grad_enabled():
+        return _outputs(solution.point)
     tensors: list[Tensor] = []
 
     def collect(tensor: Tensor, rank: int) -> Tensor:
@@ -39,14 +41,18 @@ def attach_gradients(
     return _Optimum.apply((problem.map(collect), solution, ADJOINTS[gradient], names), *tensors)
 
 
+def _outputs(point: Point) -> tuple[Tensor, Tensor, Tensor]:
+    # The solver works in inference mode, and autograd accepts only copies of its tensors.
+    return point.controls.clone(), point.states.clone(), point.cost.clone()
+
+
 class _Optimum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, setting: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.setting = setting
         # Saved so that autograd notices if one is changed in place before the backward pass.
         ctx.save_for_backward(*tensors)
-        point = setting[1].point
-        return point.controls.clone(), point.states.clone(), point.cost.clone()
+        return _outputs(setting[1].point)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
@@ -55,7 +61,7 @@ class _Optimum(torch.autograd.Function):
                 "MPCLayer has first derivatives only: differentiate it without create_graph=True"
             )
         problem, solution, adjoint, names = ctx.setting
-        wanted = torch.cat([part.view(len(names), -1) for part in cotangents], 1).ne(0).any(1)
+        wanted = torch.cat([part.reshape(len(names), -1) for part in cotangents], 1).ne(0).any(1)
         refused = wanted & (solution.status == Status.APPROXIMATE)
         if refused.any():
             raise SolveError(

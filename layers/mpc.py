@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from convexgraph.checks import check_count
+from convexgraph.checks import check_count, check_finite
 from convexgraph.data import History, Layout, common_dtype
 from convexgraph.layers.implicit import ADJOINTS, attach_gradients
 from convexgraph.layers.plan import Duals, Plan, SolveError, describe_rows, row_names, statuses
@@ -100,6 +100,8 @@ class MPCLayer(nn.Module):
             trained_range=self.model.scales.control_range,
             start=warm_start,
         )
+        for name, parameter in self.model.named_parameters():
+            check_finite(f"the model's {name}", parameter)
         names = row_names(batch)
         width = self.horizon * max(layout.n_sensors, layout.n_actuators)
         group = max(1, _GROUP_ENTRIES // max(width**2, problem.units.count))
@@ -142,11 +144,12 @@ class MPCLayer(nn.Module):
 
     def _solve(self, problem: ControlProblem, start: Tensor, names: list[str]) -> list[Tensor]:
         if len(problem) == 0:
-            cost, counts = start.new_empty(0), start.new_empty(0, dtype=torch.long)
-            states = start.new_empty(0, problem.tracking.weight.shape[2])
-            return [start, states, cost, start, counts, cost, counts]
+            # Nothing to solve, but the empty outputs still belong to the autograd graph.
+            states = problem.units.evaluate(start)[0]
+            cost, counts = problem.cost(states, start), start.new_empty(0, dtype=torch.long)
+            return [start + cost.unsqueeze(1), states, cost, start, counts, cost.detach(), counts]
         with torch.inference_mode():
-            solution = self.solver.solve(problem.map(lambda tensor, _: tensor.detach()), start)
+            solution = self.solver.solve(problem, start)
         failed = (solution.status != Status.LOCAL_OPTIMUM) & (solution.status != Status.APPROXIMATE)
         if self.on_failure == "raise" and failed.any():
             raise SolveError(describe_rows(solution, failed, names))

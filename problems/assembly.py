@@ -68,6 +68,8 @@ def assemble(
         return Penalty(*(torch.stack([flat(t, nodes) for t in column], 1) for column in columns))
 
     def flat_weight(tensor: Tensor, rank: int) -> Tensor:
+        if tensor.ndim == rank:
+            return tensor
         core = tensor.shape[-rank:]
         if tensor.shape[:-rank].numel() == 1:
             return tensor.reshape(core)

@@ -34,13 +34,12 @@ class Rows:
 
 
 def left_product(vectors: Tensor, matrices: Tensor) -> Tensor:
-    """v'M for each row of the batch, computed in the dtype of M."""
-    product = torch.bmm(vectors.unsqueeze(1).to(matrices.dtype), matrices)
-    return product.squeeze(1).to(vectors.dtype)
+    """v'M for each row of the batch."""
+    return torch.bmm(vectors.unsqueeze(1), matrices).squeeze(1)
 
 
 def right_product(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """Mv for each row of the batch, computed in the dtype of M."""
+    """Mv for each row of the batch."""
     return left_product(vectors, matrices.mT)
 
 
@@ -62,6 +61,11 @@ def take_rows(matrices: Tensor, index: Tensor) -> Tensor:
 def take_columns(matrices: Tensor, index: Tensor) -> Tensor:
     """The columns `index`, `(batch, count)`, of each matrix."""
     return matrices.gather(2, index.unsqueeze(1).expand(-1, matrices.shape[1], -1))
+
+
+def column_norms(matrices: Tensor) -> Tensor:
+    """The length of each column, `(batch, columns)`."""
+    return torch.linalg.vecdot(matrices, matrices, dim=1).sqrt()
 
 
 def diagonal(matrices: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ from torch.nn import functional
 from convexgraph.problems.batched import right_product
 
 MAX_ENTRIES = 10_000_000
+# A larger layer takes longer to solve than to compile, and too much memory to keep.
+_KEPT_ENTRIES = 1_000_000
 
 # A CvxpyLayer keeps its back end's state between the forward and the backward pass.
 _LOCK = threading.RLock()
@@ -52,19 +54,22 @@ def cone_problem(
 
 
 @contextmanager
-def cone_layer(size: int, rows: int, hinges: int = 0) -> Iterator[Callable[..., list[Tensor]]]:
+def cone_layer(
+    batch: int, size: int, rows: int, hinges: int = 0
+) -> Iterator[Callable[..., list[Tensor]]]:
     """Lend the layer for this shape: a function of batched q, G, b (with hinges, p, κ, floor).
 
-    Run its backward pass inside the `with` block too. Rows are padded to one of a few counts, so
-    that compiled layers are reused as the active set changes.
+    Run its backward pass inside the `with` block too. The rows and the batch are padded to one of
+    a few counts, so that compiled layers are reused as the active set changes.
     """
     if size * rows > MAX_ENTRIES:
         raise ValueError(
             f"a cone problem of {rows} rows and {size} variables has {size * rows:,} entries, and "
             f'the limit is {MAX_ENTRIES:,}: use solver="newton" and gradient="kkt"'
         )
-    soft = _padded(hinges) if hinges else 0
-    extra_soft, extra_hard = soft - hinges, _padded(rows - hinges) - (rows - hinges)
+    soft = _padded(hinges, 8) if hinges else 0
+    before, after = soft - hinges, _padded(rows - hinges, 8) - (rows - hinges)
+    spare = _padded(batch, 1) - batch
 
     def solve(linear: Tensor, matrix: Tensor, limits: Tensor, *slacks: Tensor) -> list[Tensor]:
         limits = limits + right_product(matrix, linear)
@@ -73,26 +78,32 @@ def cone_layer(size: int, rows: int, hinges: int = 0) -> Iterator[Callable[..., 
             limits = limits - functional.pad(stretch * price, (0, rows - hinges))
             slacks = (stretch, floor + price)
         padded = [
-            functional.pad(matrix, (0, 0, extra_soft, extra_hard)),
-            functional.pad(limits, (extra_soft, extra_hard), value=1.0),
-            *(functional.pad(part, (extra_soft, 0)) for part in slacks),
+            functional.pad(matrix, (0, 0, before, after, 0, spare)),
+            functional.pad(limits, (before, after, 0, spare), value=1.0),
+            *(functional.pad(part, (before, 0, 0, spare)) for part in slacks),
         ]
-        step, on_rows, *on_floors = layer(*(parameter.cpu() for parameter in padded))
-        outputs = [step - linear.cpu(), on_rows[:, extra_soft : extra_soft + rows]]
-        outputs += [part[:, extra_soft:] for part in on_floors]
-        return [output.to(linear.device) for output in outputs]
+        outputs = layer(*(parameter.cpu() for parameter in padded))
+        step, on_rows, *on_floors = (output[:batch].to(linear.device) for output in outputs)
+        on_floors = [part[:, before:] for part in on_floors]
+        return [step - linear, on_rows[:, before : before + rows], *on_floors]
 
     with _LOCK:
-        layer = _compile(size, rows + extra_soft + extra_hard, soft)
+        shape = (size, before + rows + after, soft)
+        layer = _cached(batch + spare, *shape) if size * rows <= _KEPT_ENTRIES else _compile(*shape)
         yield solve
 
 
-def _padded(count: int) -> int:
-    grain = max(8, 2 ** count.bit_length() // 8)
+def _padded(count: int, least: int) -> int:
+    grain = max(least, 2 ** count.bit_length() // 8)
     return max(1, -(-count // grain)) * grain
 
 
 @lru_cache(maxsize=16)
+def _cached(batch: int, size: int, rows: int, hinges: int) -> CvxpyLayer:
+    """One layer for each batch size too, since the back end is rebuilt when that changes."""
+    return _compile(size, rows, hinges)
+
+
 def _compile(size: int, rows: int, hinges: int) -> CvxpyLayer:
     # The interior-point default leaves gradients wrong in the first digit. The active-set method
     # is exact, but stops at 200 iterations without a word unless the constructor raises that cap.

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from convexgraph.nn.pieces import Piece
-from convexgraph.problems.batched import Rows, diagonal, left_product
+from convexgraph.problems.batched import Rows, column_norms, diagonal, left_product
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.point import Point
 
 # A direction with less than this share of the largest curvature counts as flat.
 LEAST_CURVATURE = 1e-11
-# A float32 Hessian is safely definite where Effort gives this share of its largest diagonal entry.
-_SINGLE_PRECISION_SHARE = 2e-4
+# Columns in each product that builds the Hessian: fewer skip more zeros, more run faster.
+_BLOCK = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,28 +84,22 @@ class Linearisation(Rows):
 
     Attributes:
         above: the piece that they were taken on.
-        magnitudes: the Jacobian's absolute values.
-        coupling: the Hessian of the tracking terms, in float64, or None if there are none.
+        influence: the length of each of the Jacobian's columns.
+        coupling: the Hessian of the tracking terms, or None if there are none.
     """
 
     above: Tensor
     jacobian: Tensor
-    magnitudes: Tensor
+    influence: Tensor
     coupling: Tensor | None
 
     @classmethod
     def of(cls, problem: ControlProblem, piece: Piece) -> "Linearisation":
         """Differentiate `piece`, in its own dtype."""
-        jacobian, coupling = piece.jacobian(), None
+        jacobian, coupling = piece.jacobian().double(), None
         if problem.tracking.weight.shape[1]:
-            weights = problem.tracking.curvature
-            unit = weights.amax(1, keepdim=True).clamp_min(1e-300)
-            scaled = (weights / unit).to(jacobian.dtype)
-            coupling = _causal_gram(jacobian, scaled, problem.steps).double().mul_(unit[..., None])
-            needed = _SINGLE_PRECISION_SHARE * diagonal(coupling).amax(1, keepdim=True)
-            if jacobian.dtype != torch.float64 and (problem.effort.curvature < needed).any():
-                coupling = _causal_gram(jacobian.double(), weights, problem.steps)
-        return cls(piece.above, jacobian, jacobian.abs(), coupling)
+            coupling = _causal_gram(jacobian, problem.tracking.curvature, problem.steps)
+        return cls(piece.above, jacobian, column_norms(jacobian), coupling)
 
 
 def localise(
@@ -130,7 +124,8 @@ def localise(
     rows = gradient.new_empty(batch, hinges + lifted.shape[1], size)
     if hinges:
         jacobian = linearisation.jacobian.unsqueeze(1)
-        rows[:, :hinges].unflatten(1, (-1, jacobian.shape[2])).copy_(jacobian).neg_()
+        block = rows[:, :hinges].unflatten(1, (-1, jacobian.shape[2]))
+        torch.neg(jacobian.expand_as(block), out=block)
     rows[:, hinges:] = across.unsqueeze(2) * piece.unit_rows(lifted)
     multipliers = torch.cat([point.hinges, across * point.kinks.gather(1, lifted)], dim=1)
     local = LocalProblem(
@@ -150,7 +145,7 @@ def _causal_gram(jacobian: Tensor, weights: Tensor, steps: int) -> Tensor:
     """J' diag(w) J, from the blocks on and below the diagonal: a quarter of the arithmetic."""
     batch, readings, size = jacobian.shape
     n, m = readings // steps, size // steps
-    stride = -(-100 // m)
+    stride = -(-_BLOCK // m)
     gram = jacobian.new_empty(batch, size, size)
     for step in range(0, steps, stride):
         start, stop = step * m, (step + stride) * m

@@ -1,13 +1,14 @@
 """The KKT conditions of a control problem, checked on the true rollout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from convexgraph.nn.pieces import Piece
-from convexgraph.problems.batched import Rows, leading, left_product, right_product
+from convexgraph.problems.batched import Rows, leading, left_product
 from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.local import Linearisation
 from convexgraph.problems.point import Point
 
 # Rounding leaves errors of about 1e-15 of each reading and control. Counting this share of them
@@ -23,54 +24,72 @@ class Optimality(Rows):
         residual: the largest relative violation of a KKT condition, `(batch,)`.
         gradient: the Lagrangian's gradient, without the bounds' part.
         bounds: the bounds' multipliers that fit the point best.
-        caps: each unit's cap as a hinge.
+        caps: each unit's cap as a hinge, or None in an estimate.
         force: the size of the terms that stationarity balances, in units of cost, `(batch,)`.
     """
 
     residual: Tensor
     gradient: Tensor
     bounds: Tensor
-    caps: Tensor
+    caps: Tensor | None
     force: Tensor
 
 
-def assess(problem: ControlProblem, point: Point, piece: Piece, magnitudes: Tensor) -> Optimality:
+def assess(problem: ControlProblem, point: Point, piece: Piece, influence: Tensor) -> Optimality:
     """Check stationarity, complementarity at hinges and kinks, and the kinks' multipliers.
 
     Args:
         piece: the piece of `point`.
-        magnitudes: |J| near `point`. It sets the scale of the residual and nothing else.
+        influence: the column lengths of a Jacobian near `point`. They only set the scale.
     """
+    pushed = problem.state_force(point.states, point.hinges)
+    kinks = point.kinks if point.kinks.count_nonzero() else None
+    pulled, caps = piece.pull_with_caps(pushed, kinks)
+    optimality = _measure(problem, point, pushed, pulled, caps, influence)
+    if kinks is None:
+        return optimality
+    held, used = leading(kinks != 0)
+    multipliers = kinks.gather(1, held) * point.across(held)
+    excess = multipliers - multipliers.minimum(caps.gather(1, held)).clamp_min(0)
+    # A unit's input has no physical unit, so its distance from the kink is already relative.
+    violations = _ratio(excess.abs(), multipliers.abs()).maximum(point.inputs.gather(1, held).abs())
+    return replace(optimality, residual=optimality.residual.maximum((violations * used).amax(1)))
+
+
+def estimate(problem: ControlProblem, point: Point, linearisation: Linearisation) -> Optimality:
+    """`assess` from a Jacobian at hand, as exact as that is, for a point with no held unit."""
+    pushed = problem.state_force(point.states, point.hinges)
+    pulled = left_product(pushed, linearisation.jacobian)
+    return _measure(problem, point, pushed, pulled, None, linearisation.influence)
+
+
+def _measure(
+    problem: ControlProblem,
+    point: Point,
+    pushed: Tensor,
+    pulled: Tensor,
+    caps: Tensor | None,
+    influence: Tensor,
+) -> Optimality:
     controls, states = point.controls, point.states
-    pushed = problem.state_force(states, point.hinges)
-    any_held = bool(point.kinks.count_nonzero())
-    pulled, caps = piece.pull_with_caps(pushed, point.kinks if any_held else None)
     effort = problem.effort.slope(controls)
     gradient = pulled + effort
     blocked = torch.where(gradient > 0, controls <= problem.lower, controls >= problem.upper)
 
     sizes = controls.abs() + _ROUNDING_SHARE * problem.scale
-    reach = (states.abs() + right_product(magnitudes, sizes)).amax(1, keepdim=True)
+    reach = states.abs().amax(1, keepdim=True) + (influence * sizes).amax(1, keepdim=True)
     on_states = pushed.abs() + _ROUNDING_SHARE * problem.tracking.curvature * reach
     on_controls = effort.abs() + _ROUNDING_SHARE * problem.effort.curvature * sizes
-    unit = on_states.amax(1, keepdim=True).clamp_min(1e-300)
-    on_controls += left_product(on_states / unit, magnitudes) * unit
+    on_controls += influence * torch.linalg.vector_norm(on_states, dim=1, keepdim=True)
     force = (on_controls * problem.scale).amax(1)
-    violations = [_ratio((gradient.abs() * ~blocked * problem.scale).amax(1), force)]
-
+    residual = _ratio((gradient.abs() * ~blocked * problem.scale).amax(1), force)
     if point.hinges.shape[1]:
         hinges = problem.hinges(states)
         undecided = point.hinges != problem.hinge_weights * (hinges > 0)
         size = reach + problem.shortfall.target.abs().flatten(1)
-        violations.append(_ratio(hinges.abs() * undecided, size).amax(1))
-    if any_held:
-        held, used = leading(point.kinks != 0)
-        multipliers = point.kinks.gather(1, held) * point.across(held)
-        excess = multipliers - multipliers.minimum(caps.gather(1, held)).clamp_min(0)
-        violations.append(_ratio(excess.abs(), multipliers.abs()).amax(1))
-        violations.append((point.inputs.gather(1, held).abs() * used).amax(1))
-    residual = torch.stack(violations).amax(0).where((point.cost + force).isfinite(), torch.nan)
-    return Optimality(residual, gradient, torch.where(blocked, -gradient, 0.0), caps, force)
+        residual = residual.maximum(_ratio(hinges.abs() * undecided, size).amax(1))
+    residual = residual.where(point.cost + force < torch.inf, torch.nan)
+    return Optimality(residual, gradient, -gradient * blocked, caps, force)
 
 
 def _ratio(part: Tensor, whole: Tensor) -> Tensor:

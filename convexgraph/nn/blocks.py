@@ -33,7 +33,9 @@ class ConvexLinear(nn.Module):
 
     def describe(self, x: Signal, dtype: torch.dtype, context: Tensor | None = None) -> Signal:
         weight, bias = self.weight.to(dtype), self.bias.to(dtype)
-        if self.monotone:
+        if self.monotone == weight.shape[1]:
+            weight = weight.abs()
+        elif self.monotone:
             weight = torch.cat([weight[:, : self.monotone].abs(), weight[:, self.monotone :]], 1)
         if self.context is not None:
             check_context(context, x.nodes, self.context.in_features)

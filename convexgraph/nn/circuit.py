@@ -1,7 +1,7 @@
 """A network's description in evaluation order, with its values and adjoints."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -59,7 +59,8 @@ class Circuit:
         batches: dict[str, torch.Size] = {}
 
         def note(tensor: Tensor, rank: int) -> Tensor:
-            batches[f"weight {len(batches)}"] = tensor.shape[:-rank]
+            if tensor.ndim > rank:
+                batches[f"weight {len(batches)}"] = tensor.shape[:-rank]
             return tensor
 
         self.map(note)
@@ -104,4 +105,4 @@ class Circuit:
     def map(self, function: TensorMap) -> "Circuit":
         """The same circuit with `function` applied to each of its tensors."""
         operations = tuple((slot, op.map(function), at) for slot, op, at in self.operations)
-        return replace(self, operations=operations)
+        return Circuit(self.shapes, operations)

@@ -14,6 +14,8 @@ from convexgraph.nn.rollout import Rollout
 from convexgraph.nn.scales import Scales
 from convexgraph.nn.signals import Signal
 
+MAX_NODES = 4000
+
 
 class ICGRNN(nn.Module):
     """Predicts readings from future controls. Convex in those; free in positions and history.
@@ -60,6 +62,7 @@ class ICGRNN(nn.Module):
         }
         for name, value in self.config.items():
             check_count(name, value)
+            self.config[name] = int(value)
         self.window = window
         self.scales = Scales()
         self.code = PositionCode(rank, waves)
@@ -90,6 +93,11 @@ class ICGRNN(nn.Module):
         """
         check_history(layout, past)
         check_devices({"the layout": layout.sensors, "the model": self.log_radius})
+        if (nodes := max(layout.n_sensors, layout.n_actuators)) > MAX_NODES:
+            raise ValueError(
+                f"layout has {nodes} nodes of one kind, and the model's complete graph takes "
+                f"at most {MAX_NODES}: split the plant"
+            )
         if past.steps < self.window:
             raise ValueError(
                 f"history has {past.steps} steps but the model reads {self.window}: pass more"

@@ -14,6 +14,8 @@ from convexgraph.nn.circuit import PerLayer
 from convexgraph.nn.rollout import Rollout, at, from_nodes, to_nodes
 from convexgraph.nn.tangents import Tangents
 
+_ROWS_AT_ONCE = 64
+
 
 class Units:
     """Numbers the activation units of a rollout: by step, then by layer, node and channel."""
@@ -136,26 +138,35 @@ class Piece:
             rows.append(self.pull(still, seeds))
         return torch.cat(rows).transpose(0, 1)
 
+    def steady(self) -> Tensor:
+        """`above` if every unit stayed on the side that it has in the first step."""
+        return self.above[:, : self.units.count // self.units.steps].repeat(1, self.units.steps)
+
     def jacobian(self) -> Tensor:
         """∂readings/∂controls, `(batch, steps · n, steps · m)`. It is block lower triangular."""
         rollout, steps, batch = self.units.rollout, self.units.steps, len(self.above)
         like, n, m = rollout.initial, rollout.n_sensors, rollout.n_actuators
+        # On a steady piece the system is time-invariant, and one impulse response is all of it.
+        steady = torch.equal(self.above, self.steady())
+        gains = [at(stage, slice(1)) for stage in self.gains] if steady else self.gains
         drive, cell, decoder = (
-            Tangents(circuit, gains, like)
-            for circuit, gains in zip(rollout.circuits, self.gains, strict=True)
+            Tangents(circuit, stage, like)
+            for circuit, stage in zip(rollout.circuits, gains, strict=True)
         )
         identity = torch.eye(m, dtype=like.dtype, device=like.device).view(1, 1, m, 1, m)
         newest = cell.push({1: drive.push({0: identity})}).expand(steps, batch, -1, -1, -1)
-        jacobian = like.new_zeros(batch, steps, n, steps * m)
+        jacobian = like.new_zeros(batch, steps, n, steps, m)
         state = newest[0]
         for step in range(steps):
             if step:
-                state = torch.cat([cell.push({0: state}, step), newest[step]], dim=-1)
-            jacobian[:, step, :, : (step + 1) * m] = decoder.push({0: state}, step).squeeze(-2)
-        return jacobian.flatten(1, 2)
-
-
-_ROWS_AT_ONCE = 64
+                state = cell.push({0: state}, step)
+                state = state if steady else torch.cat([state, newest[step]], dim=-1)
+            block = decoder.push({0: state}, step).view(batch, n, -1, m)
+            if steady:
+                jacobian.diagonal(-step, 1, 3).movedim(-1, 2).copy_(block)
+            else:
+                jacobian[:, step, :, : step + 1] = block
+        return jacobian.view(batch, steps * n, steps * m)
 
 
 def _add(seeds: dict[int, Tensor], slot: int, value: Tensor) -> dict[int, Tensor]:

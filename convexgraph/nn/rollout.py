@@ -92,6 +92,6 @@ def from_nodes(values: Tensor) -> Tensor:
     return values.squeeze(-1).movedim(0, -2)
 
 
-def at(tensors: PerLayer, step: int) -> dict[int, Tensor]:
-    """One step of each tensor."""
+def at(tensors: PerLayer, step: int | slice) -> dict[int, Tensor]:
+    """One step, or a slice of steps, of each tensor."""
     return {slot: tensor[step] for slot, tensor in tensors.items()}

@@ -40,7 +40,7 @@ class Signal:
 
     def rectify(self, slope: Tensor) -> "Signal":
         """PReLU with one slope in [0, 1] for each channel."""
-        if slope.shape != (self.channels,) or ((slope < 0) | (slope > 1)).any():
+        if slope.shape != (self.channels,) or any(a < 0 or a > 1 for a in slope.tolist()):
             raise ValueError(
                 f"PReLU needs {self.channels} slopes within [0, 1] to be convex and "
                 f"non-decreasing, not {slope.tolist()}"
@@ -59,15 +59,13 @@ class Signal:
     def _check(self, weight: Tensor, size: int, axis: str) -> None:
         if weight.shape[-1] != size:
             raise ValueError(f"the input has {size} {axis} but the layer takes {weight.shape[-1]}")
-        if self.convex:
-            signed = weight < 0
-            if isinstance(self.operator, Join) and axis == "channels":
-                columns = zip(self.sources, signed.split(self.operator.widths, -1), strict=True)
-                broken = any(part.convex and block.any() for part, block in columns)
-            else:
-                broken = bool(signed.any())
-            if broken:
-                raise ValueError(
-                    "a negative weight on a convex quantity would break convexity: "
-                    "use non-negative edge weights, and build the layer with monotone=True"
-                )
+        if not self.convex or not weight.numel() or weight.min() >= 0:
+            return
+        blocks = [(self, weight)]
+        if isinstance(self.operator, Join) and axis == "channels":
+            blocks = list(zip(self.sources, weight.split(self.operator.widths, -1), strict=True))
+        if any(part.convex and (block < 0).any() for part, block in blocks):
+            raise ValueError(
+                "a negative weight on a convex quantity would break convexity: "
+                "use non-negative edge weights, and build the layer with monotone=True"
+            )

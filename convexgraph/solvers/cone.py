@@ -7,7 +7,9 @@ from convexgraph.problems.cone import cone_layer
 from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.whitened import Whitening
 
-# The back end needs curvature in every variable, so each slack gets a little, centred on its
+# The back end loses its digits on a Hessian that is flatter than this.
+FLATNESS = 1e-5
+# It needs curvature in every variable, so each slack gets a little, centred on its
 # present value. That shortens a step by about this share, and vanishes at the optimum.
 _SLACK_CURVATURE = 1e-5
 _FAR = 1e15
@@ -16,7 +18,7 @@ _FAR = 1e15
 def solve_by_cone(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor, Tensor]:
     """Return the step and its multipliers. The layer takes no warm start."""
     batch, hinges, size = local.rows.shape
-    with cone_layer(size, hinges + 2 * size, hinges) as layer:
+    with cone_layer(batch, size, hinges + 2 * size, hinges) as layer:
         whitening = Whitening(local.hessian())
         identity = torch.eye(size).to(local.rows).expand(batch, -1, -1)
         hinge_rows = local.rows * (local.caps > 0).unsqueeze(2)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from convexgraph.checks import check_count
 from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.local import LEAST_CURVATURE
 from convexgraph.solvers.qp import solve_local
 from convexgraph.solvers.sequential import minimise
 from convexgraph.solvers.solution import Solution
@@ -33,7 +34,9 @@ class Newton(_Sequential):
     """
 
     def solve(self, problem: ControlProblem, start: Tensor) -> Solution:
-        return minimise(problem, start, solve_local, self.max_iterations, self.tolerance)
+        return minimise(
+            problem, start, solve_local, self.max_iterations, self.tolerance, LEAST_CURVATURE
+        )
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Cone(_Sequential):
 
     def solve(self, problem: ControlProblem, start: Tensor) -> Solution:
         # Importing CVXPY takes a second, which those who never use it should not pay.
-        from convexgraph.solvers.cone import solve_by_cone
+        from convexgraph.solvers.cone import FLATNESS, solve_by_cone
 
-        return minimise(problem, start, solve_by_cone, self.max_iterations, self.tolerance)
+        return minimise(
+            problem, start, solve_by_cone, self.max_iterations, self.tolerance, FLATNESS
+        )

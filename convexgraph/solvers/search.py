@@ -11,12 +11,14 @@ from torch import Tensor
 
 from convexgraph.problems.batched import Rows
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.local import LEAST_CURVATURE, LocalProblem
+from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.optimality import Optimality
 from convexgraph.problems.point import Point
 
 _COST_ROUNDING = 1e-12
 _NEW_UNITS = 16
+# A warm start may sit on kinks. Units this near to theirs are lifted from the first step.
+NEAR_KINK = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,8 @@ class Search(Rows):
         point: the latest trial.
         motion: how far each unit's input has moved lately.
         failures: the number of trials since the best one.
-        residual: the KKT residual before the latest step.
+        competitive: whether the trial costs hardly more than the best point.
+        residual: the KKT residual before the latest step; 0 before the first.
     """
 
     rows: Tensor
@@ -38,20 +41,25 @@ class Search(Rows):
     damping: Tensor
     motion: Tensor
     failures: Tensor
+    competitive: Tensor
     residual: Tensor
 
     @classmethod
     def begin(cls, point: Point) -> "Search":
         zeros = torch.zeros_like(point.cost)
-        rows, motion = torch.arange(len(zeros), device=zeros.device), torch.zeros_like(point.inputs)
-        return cls(rows, point, point.controls, point.cost, zeros, motion, zeros, zeros + torch.inf)
+        rows = torch.arange(len(zeros), device=zeros.device)
+        motion = torch.full_like(point.inputs, NEAR_KINK)
+        return cls(rows, point, point.controls, point.cost, zeros, motion, zeros, zeros == 0, zeros)
 
     def choose_units(self, optimality: Optimality) -> tuple[Tensor, Tensor]:
         """Units to lift, and their caps: those held on a kink, then the costliest to cross next."""
+        if optimality.caps is None:
+            return self.rows.new_empty(len(self.rows), 0), self.motion[:, :0]
         held, caps = self.point.kinks != 0, optimality.caps.relu()
         struggling = (self.failures > 0) | (self.damping > 0)
         # A step that cut the residual a long way will be followed by a much shorter one.
-        shrink = (1e3 * optimality.residual / self.residual).clamp_max(1).masked_fill(struggling, 1)
+        shrink = (1e3 * optimality.residual / self.residual).nan_to_num(1.0).clamp_max(1)
+        shrink = shrink.masked_fill(struggling, 1)
         overshoot = (self.motion * shrink.unsqueeze(1) - self.point.inputs.abs()).relu_()
         stake = overshoot.mul_(caps).masked_fill_(held, torch.inf)
         allowed = _NEW_UNITS * (1 + self.failures) + 2 * held.count_nonzero(1)
@@ -63,15 +71,16 @@ class Search(Rows):
         return lifted, caps.gather(1, lifted) * (ranks < counts.unsqueeze(1))
 
     def damp(
-        self, problem: ControlProblem, local: LocalProblem, optimality: Optimality
+        self, problem: ControlProblem, local: LocalProblem, optimality: Optimality, flatness: float
     ) -> LocalProblem:
         """Add ½ damping · |(u - best)/scale|², and enough curvature to make H safely definite."""
         unit = problem.scale.square()
-        least = LEAST_CURVATURE * (local.hessian_diagonal * unit).amax(1)
+        least = flatness * (local.hessian_diagonal * unit).amax(1)
         if problem.hinge_weights.shape[1]:
             # Hinges alone make a linear program. A floor that falls with the residual keeps its
             # steps accurate, and still lets each one cross the whole box.
-            least = least.maximum((1e-3 * optimality.residual).clamp(1e-8, 1e-4) * optimality.force)
+            share = (1e-3 * optimality.residual).clamp(max(1e-8, flatness), 1e-4)
+            least = least.maximum(share * optimality.force)
         floor = least.clamp_min(1e-150).unsqueeze(1) / unit
         damping = self.damping.unsqueeze(1) / unit
         gradient = local.gradient + damping * (self.point.controls - self.best_controls)
@@ -81,7 +90,8 @@ class Search(Rows):
         self, problem: ControlProblem, trial: Point, predicted: Tensor, optimality: Optimality
     ) -> "Search":
         """Move to `trial`, whose cost the local problem `predicted`, and adapt the damping."""
-        rounding = _COST_ROUNDING * (self.best_cost + optimality.force)
+        hinged = (problem.shortfall.weight * trial.states.abs().unsqueeze(1)).sum((1, 2))
+        rounding = _COST_ROUNDING * (self.best_cost + optimality.force + hinged)
         gain, surprise = self.best_cost - trial.cost, trial.cost - predicted
         better = gain >= -rounding
         distance = ((trial.controls - self.best_controls) / problem.scale).square().sum(1)
@@ -100,5 +110,6 @@ class Search(Rows):
             (lowered * (missing > 0)).where(better, raised),
             moved.maximum(self.motion * torch.where(better, 0.01, 1.0).unsqueeze(1)),
             failures,
+            gain >= -100 * rounding,
             optimality.residual,
         )

@@ -10,9 +10,9 @@ from convexgraph.nn.pieces import Piece, Units
 from convexgraph.problems.batched import right_product
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.local import Linearisation, LocalProblem, localise
-from convexgraph.problems.optimality import assess
+from convexgraph.problems.optimality import assess, estimate
 from convexgraph.problems.point import Point
-from convexgraph.solvers.search import Search
+from convexgraph.solvers.search import NEAR_KINK, Search
 from convexgraph.solvers.solution import Solution, Status
 
 # Takes a local problem, a guess of its multipliers, and whether this is the first iteration.
@@ -23,6 +23,9 @@ _ON_KINK = 1e-11
 # Large Jacobians are taken in float32 at first. A solve that goes on for long gets float64.
 _SINGLE_PRECISION_ENTRIES = 40_000
 _SINGLE_PRECISION_ITERATIONS = 8
+# If at most this share of the units changes sides over the horizon, the first linearisation is the
+# time-invariant one at the first step, which is several times cheaper.
+_NEARLY_STEADY = 0.02
 # A linearisation is kept while each step on it cuts the residual by this factor.
 _GOOD_PROGRESS = 1e-3
 
@@ -33,25 +36,49 @@ def minimise(
     subsolver: Subsolver,
     max_iterations: int,
     tolerance: float,
+    flatness: float,
 ) -> Solution:
-    """Iterate until each row's KKT residual is within `tolerance`. Finished rows drop out."""
+    """Iterate until each row's KKT residual is within `tolerance`. Finished rows drop out.
+
+    Args:
+        flatness: the least curvature that `subsolver` can resolve, as a share of the largest.
+    """
     search = Search.begin(Point.at(problem, start))
     piece = Piece(problem.units, search.point.above)
-    linearisation = _linearise(problem, piece, 0)
+    if (search.point.inputs.abs() < NEAR_KINK).any():
+        linearisation = _linearise(problem, piece, 0)
+        optimality = assess(problem, search.point, piece, linearisation.influence)
+    else:
+        # The first step is always taken, so a rough gradient will do for it.
+        linearisation = _linearise(problem, _steadied(piece), 0)
+        optimality = estimate(problem, search.point, linearisation)
     finished, order = [], []
-    for iteration in range(max_iterations + 1):
-        optimality = assess(problem, search.point, piece, linearisation.magnitudes)
-        solved = (optimality.residual <= tolerance) & (search.failures == 0)
+    for iteration in range(1, max_iterations + 1):
+        lifted, caps = search.choose_units(optimality)
+        local, guess = localise(
+            problem, search.point, piece, linearisation, optimality.gradient, lifted, caps
+        )
+        damped = search.damp(problem, local, optimality, flatness)
+        trial = _take_step(
+            problem, search.point, *subsolver(damped, guess, iteration == 1), lifted, caps
+        )
+        predicted = search.point.cost + _change(local, trial.controls - search.point.controls)
+        search = search.judge(problem, trial, predicted, optimality)
+        if not torch.equal(trial.above, piece.above):
+            piece = Piece(problem.units, trial.above)
+
+        optimality = assess(problem, trial, piece, linearisation.influence)
+        solved = (optimality.residual <= tolerance) & search.competitive
         broken = optimality.residual.isnan()
         done = solved | broken | (iteration == max_iterations)
         if done.any():
             status = torch.where(broken, Status.NUMERICAL_ERROR, Status.ITERATION_LIMIT)
             status = status.masked_fill(solved, Status.LOCAL_OPTIMUM)
-            last = replace(search.point, bounds=optimality.bounds)
-            solution = Solution(
-                last, status, optimality.residual, torch.full_like(status, iteration)
+            last, count = (
+                replace(trial, bounds=optimality.bounds),
+                torch.full_like(status, iteration),
             )
-            finished.append(solution.select(done))
+            finished.append(Solution(last, status, optimality.residual, count).select(done))
             order.append(search.rows[done])
             if done.all():
                 break
@@ -64,29 +91,26 @@ def minimise(
         stale = (linearisation.above != piece.above).any(1)
         if (slow & stale).any() or iteration == _SINGLE_PRECISION_ITERATIONS:
             linearisation = _linearise(problem, piece, iteration)
-        lifted, caps = search.choose_units(optimality)
-        local, guess = localise(
-            problem, search.point, piece, linearisation, optimality.gradient, lifted, caps
-        )
-        step, multipliers = subsolver(search.damp(problem, local, optimality), guess, not iteration)
-        trial = _take_step(problem, search.point, step, multipliers, lifted, caps)
-        predicted = search.point.cost + _change(local, trial.controls - search.point.controls)
-        search = search.judge(problem, trial, predicted, optimality)
-        if not torch.equal(trial.above, piece.above):
-            piece = Piece(problem.units, trial.above)
     if len(finished) == 1:
         return finished[0]
     return Solution.concatenate(finished).select(torch.cat(order).argsort())
 
 
+def _steadied(piece: Piece) -> Piece:
+    steady = piece.steady()
+    near = (steady ^ piece.above).sum() <= _NEARLY_STEADY * steady.numel()
+    return Piece(piece.units, steady) if near else piece
+
+
 def _linearise(problem: ControlProblem, piece: Piece, iteration: int) -> Linearisation:
     entries = problem.lower.numel() * problem.steps * problem.rollout.n_sensors
-    if entries >= _SINGLE_PRECISION_ENTRIES and iteration < _SINGLE_PRECISION_ITERATIONS:
+    costly = entries >= _SINGLE_PRECISION_ENTRIES and not torch.equal(piece.above, piece.steady())
+    if costly and iteration < _SINGLE_PRECISION_ITERATIONS:
         rounded = Units(problem.rollout.map(lambda tensor, _: tensor.float()), problem.steps)
         linearisation = Linearisation.of(problem, Piece(rounded, piece.above))
-        # The Hessian squares these, and must stay within float32's range.
-        largest = linearisation.magnitudes.amax((1, 2))
-        if ((largest > 1e-10) & (largest < 1e10)).all():
+        # Units far from 1 would leave float32's range.
+        largest = linearisation.influence.amax(1)
+        if ((largest > 1e-20) & (largest < 1e20)).all():
             return linearisation
     return Linearisation.of(problem, piece)
 
@@ -112,6 +136,12 @@ def _take_step(
     kinks = torch.zeros_like(inputs).scatter_(1, lifted, kinks)
     hinges = hinges.clamp_min(0).minimum(problem.hinge_weights)
     cost = problem.cost(states, controls)
+    if hinges.shape[1]:
+        # No term is negative, so meeting every hinge at no other cost is optimal, with no force.
+        met = problem.hinges(states) <= _ON_KINK * states.abs().amax(1, keepdim=True)
+        met = (met | (problem.hinge_weights == 0)).all(1)
+        forced = ~(met & (problem.smooth_cost(states, controls) == 0)).unsqueeze(1)
+        hinges, kinks = hinges * forced, kinks * forced
     return Point(controls, states, cost, inputs, above, hinges, kinks, bounds)
 
 

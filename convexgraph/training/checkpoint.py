@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,7 @@ class TrainingState:
 
     def record(self, step: int, error: float) -> None:
         """Note a validation error, and keep the weights if it is the least so far."""
+        error = math.inf if math.isnan(error) else error
         if not self.curve or error < min(earlier for _, earlier in self.curve):
             self.best = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         self.curve.append((step, error))

@@ -11,7 +11,12 @@ from convexgraph.problems.batched import (
     take_rows,
 )
 from convexgraph.problems.local import LocalProblem
-from convexgraph.solvers.qp.equalities import active_rows, row_compliance, solve_equalities
+from convexgraph.solvers.qp.equalities import (
+    active_rows,
+    row_compliance,
+    solve_equalities,
+    solve_unconstrained,
+)
 
 _PIVOTS = 20
 _SETBACKS = 5
@@ -64,9 +69,6 @@ def _solve_on(
 ) -> tuple[Tensor, Tensor]:
     """Correct `step` off the `pinned` controls, and `forces` on the `active` rows."""
     gradient = local.lagrangian_gradient(step, forces)
-    index, rows, offsets = active_rows(local, active)
-    offsets = offsets + right_product(rows, step)
-    ridge = ridge.gather(1, index)
     free, used = leading(~pinned)
     hessian = local.curvature.gather(1, free)
     if local.coupling is not None:
@@ -75,6 +77,10 @@ def _solve_on(
             block *= used.unsqueeze(1) & used.unsqueeze(2)
         diagonal(block).add_(hessian)
         hessian = block
+    gradient = gradient.gather(1, free) * used
+    if not active.any():
+        return step.scatter_add_(1, free, solve_unconstrained(hessian, gradient)), forces
+    index, rows, offsets = active_rows(local, active, step)
     rows = take_columns(rows, free) * used.unsqueeze(1)
-    move, change = solve_equalities(hessian, gradient.gather(1, free) * used, rows, offsets, ridge)
+    move, change = solve_equalities(hessian, gradient, rows, offsets, ridge.gather(1, index))
     return step.scatter_add_(1, free, move), forces.scatter_add_(1, index, change)

@@ -75,8 +75,7 @@ def _newton(
     else:
         hessian = local.hessian()
         diagonal(hessian).add_(springs)
-    index, rows, offsets = active_rows(local, active[:, :count])
-    offsets = offsets + right_product(rows, step)
+    index, rows, offsets = active_rows(local, active[:, :count], step)
     ridge = 1 / penalty.gather(1, index)
     move, change = solve_equalities(hessian, gradient, rows, offsets, ridge)
     bounds = multipliers[:, count:] * pinned + springs * move

@@ -8,17 +8,27 @@ from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.whitened import Whitening
 
 
-def active_rows(local: LocalProblem, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The indices of the `active` rows, those rows, and their offsets. Padding is zero."""
+def active_rows(local: LocalProblem, active: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The indices of the `active` rows, those rows, and their values at `step`. Padding is zero."""
     index, used = leading(active)
     rows = take_rows(local.rows, index).mul_(used.unsqueeze(2))
-    return index, rows, local.offsets.gather(1, index) * used
+    return index, rows, local.offsets.gather(1, index) * used + right_product(rows, step)
 
 
 def row_compliance(local: LocalProblem) -> Tensor:
     """a' diag(H)⁻¹ a: about how far a unit multiplier moves each row."""
+    if not local.caps.shape[1]:
+        return local.caps
     compliance = right_product(local.rows.square(), 1 / local.hessian_diagonal)
     return compliance.where(compliance > 1e-200, 1.0)
+
+
+def solve_unconstrained(hessian: Tensor, gradient: Tensor) -> Tensor:
+    """Solve Hd + g = 0, with H dense, or given as its diagonal."""
+    if hessian.ndim == 2:
+        return -gradient / hessian
+    whitening = Whitening(hessian)
+    return whitening.step(whitening.gradient(-gradient))
 
 
 def solve_equalities(

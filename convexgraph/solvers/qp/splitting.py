@@ -6,7 +6,7 @@ from torch import Tensor
 from convexgraph.problems.batched import diagonal
 from convexgraph.problems.local import LocalProblem
 
-_STEPS = 25
+_STEPS = 20
 _PENALTY = 0.17
 _RELAXATION = 1.8
 

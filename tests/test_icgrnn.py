@@ -1,0 +1,100 @@
+import cvxpy as cp
+import pytest
+import torch
+
+import convexgraph as cg
+from convexgraph.nn.expressions import epigraph
+from convexgraph.nn.pieces import Piece, Units
+from tests.helpers import (
+    DOUBLE,
+    curved_case,
+    curved_model,
+    generator,
+    heat_case,
+    heat_model,
+    normal,
+)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_readings_are_convex_in_the_controls(seed):
+    model = curved_model(seed)
+    rollout = model.condition(*curved_case(model, seed)[:2])
+    a, b = normal(2, 300, 6, 3, seed=seed)
+    gap = (rollout(a) + rollout(b)) / 2 - rollout((a + b) / 2)
+    assert gap.min() > -1e-10
+    assert gap.max() > 1e-2
+
+
+def test_the_shipped_model_is_convex_far_outside_its_range_too():
+    rollout = heat_model().condition(*heat_case(0, 20, 20)[:2])
+    a, b = 500 * normal(2, 100, 10, 20)
+    assert ((rollout(a) + rollout(b)) / 2 - rollout((a + b) / 2)).min() > -1e-9
+
+
+def test_the_order_of_sensors_and_actuators_does_not_matter():
+    model = curved_model(0)
+    layout, past, _ = curved_case(model, 0)
+    controls, s, a = normal(4, 3), torch.randperm(6), torch.tensor([2, 0, 1])
+    shuffled = model(
+        cg.Layout(layout.sensors[s], layout.actuators[a]),
+        cg.History(past.states[:, s], past.controls[:, a]),
+        controls[:, a],
+    )
+    torch.testing.assert_close(shuffled, model(layout, past, controls)[:, s])
+
+
+@pytest.mark.parametrize("steady", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_jacobian_adjoint_and_unit_rows_match_autograd(seed, steady):
+    model = curved_model(seed).requires_grad_(False)
+    units = Units(model.condition(*curved_case(model, seed, batch=(2,))[:2]), steps=4)
+    controls = normal(2, 12, seed=seed)
+    piece = Piece(units, units.evaluate(controls)[1] > 0)
+    assert not torch.equal(piece.above, piece.steady())
+    piece = Piece(units, piece.steady()) if steady else piece
+    function = piece.evaluate if steady else units.evaluate
+    jacobians = torch.autograd.functional.jacobian(
+        lambda u: tuple(part.sum(0) for part in function(u)), controls, vectorize=True
+    )
+    of_readings, of_inputs = (jacobian.transpose(0, 1) for jacobian in jacobians)
+    torch.testing.assert_close(piece.jacobian(), of_readings)
+    cotangent = normal(2, 24)
+    torch.testing.assert_close(piece.pull(cotangent), (cotangent[:, None] @ of_readings)[:, 0])
+    chosen = torch.randint(units.count, (2, 70))
+    torch.testing.assert_close(piece.unit_rows(chosen), of_inputs[[[0], [1]], chosen])
+
+
+def test_the_tight_epigraph_is_the_torch_rollout():
+    model = curved_model(1)
+    rollout = model.condition(*curved_case(model, 1)[:2])
+    controls = normal(4, 3)
+    readings, constraints = epigraph(rollout, cp.Constant(controls.numpy()))
+    cp.Problem(cp.Minimize(cp.sum(readings)), constraints).solve(cp.CLARABEL)
+    found = torch.from_numpy(readings.value)
+    torch.testing.assert_close(found, rollout(controls).detach(), atol=1e-6, rtol=0)
+
+
+def test_batches_broadcast_and_dtypes_follow_the_inputs():
+    layout, past, _ = heat_case(0, batch=(3,))
+    model, controls = heat_model(), 50 * torch.rand(2, 1, 5, 3, dtype=DOUBLE)
+    whole = model(layout, past, controls)
+    row = cg.Layout(layout.sensors[1].float(), layout.actuators[1].float())
+    before = cg.History(past.states[1].float(), past.controls[1].float())
+    alone = model(row, before, controls[0, 0].float())
+    assert (whole.shape, whole.dtype, alone.dtype) == ((2, 3, 5, 6), DOUBLE, torch.float32)
+    torch.testing.assert_close(alone, whole[0, 1].float(), atol=1e-4, rtol=0)
+    assert model(row, before, controls).dtype == DOUBLE
+
+
+@pytest.mark.parametrize("signal", cg.plants.SIGNALS)
+@pytest.mark.parametrize(("sensors", "heaters"), [(20, 80), (80, 20), (50, 50)])
+def test_the_shipped_model_predicts_unseen_layouts(signal, sensors, heaters):
+    draw = generator(123)
+    layout = cg.Layout.random(sensors, heaters, batch=(3,), generator=draw)
+    controls = cg.plants.excite(3, 124, heaters, (0, 50), signal=signal, generator=draw)
+    states = cg.plants.Heat(layout).rollout(controls)
+    past = cg.History(states[:, :24], controls[:, :24])
+    errors = (heat_model()(layout, past, controls[:, 24:]) - states[:, 24:]) / states.std()
+    assert errors[:, :10].square().mean().sqrt() < 0.02
+    assert errors.square().mean().sqrt() < 0.04
