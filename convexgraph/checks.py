@@ -11,6 +11,8 @@ from torch import Tensor
 
 def as_floating(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Return `value` as a floating-point tensor; a tensor that already is one is left as it is."""
+    if isinstance(value, np.ndarray):
+        value = value.copy()  # torch takes neither a reversed nor a read-only array
     try:
         tensor = torch.as_tensor(value, dtype=dtype)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from convexgraph.nn.pieces import Piece
-from convexgraph.problems.batched import diagonal, leading, left_product, take_rows
+from convexgraph.problems.batched import diagonal, leading, left_product, positive, take_rows
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.local import LEAST_CURVATURE, Linearisation, localise
 from convexgraph.problems.point import Point
@@ -28,6 +28,7 @@ class ActiveProblem:
         index: each row's place among the local problem's rows.
         sides: 1 for a control held at its upper bound, -1 at its lower bound, and else 0.
         flat: orthonormal directions along which the cost stays optimal, padded with zero columns.
+        stretch: the factors from the controls to the coordinates of `flat`.
     """
 
     hessian: Tensor
@@ -35,9 +36,11 @@ class ActiveProblem:
     index: Tensor
     sides: Tensor
     flat: Tensor
+    stretch: Tensor
 
     def moves_freely(self, cotangent: Tensor) -> Tensor:
         """Whether cotangent'u differs between equally good optima, `(batch,)`."""
+        cotangent = cotangent / self.stretch
         return left_product(cotangent, self.flat).norm(dim=1) > 1e-5 * cotangent.norm(dim=1)
 
 
@@ -52,16 +55,18 @@ def active_problem(
     index, used = leading(torch.cat([on_corner, held], dim=1))
     rows = take_rows(local.rows, index) * used.unsqueeze(2)
 
-    hessian = local.hessian()
-    largest = diagonal(hessian).amax(1, keepdim=True)
-    penalty = largest.where(largest > 0, 1.0)
-    directions = torch.nn.functional.normalize(rows, dim=2, eps=1e-300)
-    hessian += directions.mT @ (directions * penalty.unsqueeze(2))
-    diagonal(hessian).add_(penalty * pinned)
-    flat = hessian[:, :, :0]
-    if ((local.curvature <= LEAST_CURVATURE * penalty) & ~pinned).any():
-        eigenvalues, eigenvectors = torch.linalg.eigh(hessian)
-        flat = eigenvectors * (eigenvalues <= LEAST_CURVATURE * penalty).unsqueeze(1)
-        hessian += flat @ (flat.mT * penalty.unsqueeze(2))
+    # Flatness is judged with H scaled to a unit diagonal, so uneven weights do not count as flat.
+    stiffness = positive(local.hessian_diagonal, 1.0)
+    root = stiffness.sqrt().unsqueeze(1)
+    directions = torch.nn.functional.normalize(rows / root, dim=2, eps=1e-300)
+    scaled = (local.hessian() / (root * root.mT)).baddbmm_(directions.mT, directions)
+    diagonal(scaled).add_(pinned)
+    flat = scaled[:, :, :0]
+    if ((local.curvature <= LEAST_CURVATURE * stiffness) & ~pinned).any():
+        eigenvalues, eigenvectors = torch.linalg.eigh(scaled)
+        flat = eigenvectors * (eigenvalues <= LEAST_CURVATURE).unsqueeze(1)
+        scaled.baddbmm_(flat, flat.mT)
     sides = torch.where(point.bounds > 0, 1.0, -1.0).double() * pinned
-    return ActiveProblem(hessian, rows, index, sides, flat), lifted
+    return ActiveProblem(
+        scaled * (root * root.mT), rows, index, sides, flat, root.squeeze(1)
+    ), lifted

@@ -63,9 +63,10 @@ def take_columns(matrices: Tensor, index: Tensor) -> Tensor:
     return matrices.gather(2, index.unsqueeze(1).expand(-1, matrices.shape[1], -1))
 
 
-def column_norms(matrices: Tensor) -> Tensor:
-    """The length of each column, `(batch, columns)`."""
-    return torch.linalg.vecdot(matrices, matrices, dim=1).sqrt()
+def positive(values: Tensor, otherwise: float) -> Tensor:
+    """Replace each zero by its row's largest value or, in a row of zeros, by `otherwise`."""
+    largest = values.amax(1, keepdim=True)
+    return values.where(values > 0, largest.where(largest > 0, otherwise))
 
 
 def diagonal(matrices: Tensor) -> Tensor:

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from convexgraph.nn.pieces import Piece
-from convexgraph.problems.batched import Rows, column_norms, diagonal, left_product
+from convexgraph.problems.batched import Rows, diagonal, left_product
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.point import Point
 
-# A direction with less than this share of the largest curvature counts as flat.
+# A direction with less than this share of its controls' own curvature counts as flat.
 LEAST_CURVATURE = 1e-11
 # Columns in each product that builds the Hessian: fewer skip more zeros, more run faster.
 _BLOCK = 100
@@ -84,13 +84,13 @@ class Linearisation(Rows):
 
     Attributes:
         above: the piece that they were taken on.
-        influence: the length of each of the Jacobian's columns.
+        magnitudes: the Jacobian's absolute values.
         coupling: the Hessian of the tracking terms, or None if there are none.
     """
 
     above: Tensor
     jacobian: Tensor
-    influence: Tensor
+    magnitudes: Tensor
     coupling: Tensor | None
 
     @classmethod
@@ -99,7 +99,7 @@ class Linearisation(Rows):
         jacobian, coupling = piece.jacobian().double(), None
         if problem.tracking.weight.shape[1]:
             coupling = _causal_gram(jacobian, problem.tracking.curvature, problem.steps)
-        return cls(piece.above, jacobian, column_norms(jacobian), coupling)
+        return cls(piece.above, jacobian, jacobian.abs(), coupling)
 
 
 def localise(

@@ -14,6 +14,8 @@ from convexgraph.problems.point import Point
 # Rounding leaves errors of about 1e-15 of each reading and control. Counting this share of them
 # among the forces keeps the residual meaningful where all true forces vanish.
 _ROUNDING_SHARE = 1e-3
+# Each control is judged by its own forces, but the adjoint's rounding follows the largest of all.
+_FORCE_SHARE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,27 +27,27 @@ class Optimality(Rows):
         gradient: the Lagrangian's gradient, without the bounds' part.
         bounds: the bounds' multipliers that fit the point best.
         caps: each unit's cap as a hinge, or None in an estimate.
-        force: the size of the terms that stationarity balances, in units of cost, `(batch,)`.
+        forces: for each control, the size of the terms in its gradient, in units of cost.
     """
 
     residual: Tensor
     gradient: Tensor
     bounds: Tensor
     caps: Tensor | None
-    force: Tensor
+    forces: Tensor
 
 
-def assess(problem: ControlProblem, point: Point, piece: Piece, influence: Tensor) -> Optimality:
+def assess(problem: ControlProblem, point: Point, piece: Piece, magnitudes: Tensor) -> Optimality:
     """Check stationarity, complementarity at hinges and kinks, and the kinks' multipliers.
 
     Args:
         piece: the piece of `point`.
-        influence: the column lengths of a Jacobian near `point`. They only set the scale.
+        magnitudes: the absolute values of a Jacobian near `point`. They only set the scale.
     """
     pushed = problem.state_force(point.states, point.hinges)
     kinks = point.kinks if point.kinks.count_nonzero() else None
     pulled, caps = piece.pull_with_caps(pushed, kinks)
-    optimality = _measure(problem, point, pushed, pulled, caps, influence)
+    optimality = _measure(problem, point, pushed, pulled, caps, magnitudes)
     if kinks is None:
         return optimality
     held, used = leading(kinks != 0)
@@ -60,7 +62,7 @@ def estimate(problem: ControlProblem, point: Point, linearisation: Linearisation
     """`assess` from a Jacobian at hand, as exact as that is, for a point with no held unit."""
     pushed = problem.state_force(point.states, point.hinges)
     pulled = left_product(pushed, linearisation.jacobian)
-    return _measure(problem, point, pushed, pulled, None, linearisation.influence)
+    return _measure(problem, point, pushed, pulled, None, linearisation.magnitudes)
 
 
 def _measure(
@@ -69,7 +71,7 @@ def _measure(
     pushed: Tensor,
     pulled: Tensor,
     caps: Tensor | None,
-    influence: Tensor,
+    magnitudes: Tensor,
 ) -> Optimality:
     controls, states = point.controls, point.states
     effort = problem.effort.slope(controls)
@@ -77,19 +79,20 @@ def _measure(
     blocked = torch.where(gradient > 0, controls <= problem.lower, controls >= problem.upper)
 
     sizes = controls.abs() + _ROUNDING_SHARE * problem.scale
-    reach = states.abs().amax(1, keepdim=True) + (influence * sizes).amax(1, keepdim=True)
+    reach = states.abs().amax(1, keepdim=True) + (magnitudes[:, -1] * sizes).sum(1, keepdim=True)
     on_states = pushed.abs() + _ROUNDING_SHARE * problem.tracking.curvature * reach
+    through_states = left_product(on_states, magnitudes) * problem.scale
     on_controls = effort.abs() + _ROUNDING_SHARE * problem.effort.curvature * sizes
-    on_controls += influence * torch.linalg.vector_norm(on_states, dim=1, keepdim=True)
-    force = (on_controls * problem.scale).amax(1)
-    residual = _ratio((gradient.abs() * ~blocked * problem.scale).amax(1), force)
+    forces = through_states + on_controls * problem.scale
+    floor = _FORCE_SHARE * through_states.amax(1, keepdim=True)
+    residual = _ratio(gradient.abs() * ~blocked * problem.scale, forces + floor).amax(1)
     if point.hinges.shape[1]:
         hinges = problem.hinges(states)
         undecided = point.hinges != problem.hinge_weights * (hinges > 0)
         size = reach + problem.shortfall.target.abs().flatten(1)
         residual = residual.maximum(_ratio(hinges.abs() * undecided, size).amax(1))
-    residual = residual.where(point.cost + force < torch.inf, torch.nan)
-    return Optimality(residual, gradient, -gradient * blocked, caps, force)
+    residual = residual.where(point.cost + forces.sum(1) < torch.inf, torch.nan)
+    return Optimality(residual, gradient, -gradient * blocked, caps, forces)
 
 
 def _ratio(part: Tensor, whole: Tensor) -> Tensor:

@@ -42,9 +42,9 @@ def assert_matches_differences(function, tensors, step=1e-7, rtol=1e-5):
 @pytest.mark.parametrize("name", COSTS)
 def test_gradients_hold_at_kinks_hinges_and_bounds(gradient, name):
     kinks = hinges = bounds = 0
-    for seed in range(9):
+    for seed in range(12):
         model = curved_model(seed)
-        case = curved_case(model, seed, offset=0.5 if name == "shortfall" else -(seed % 2))
+        case = curved_case(model, seed, offset=0.5 if name == "shortfall" else -(seed % 3) / 2)
         mpc = cg.MPCLayer(model, COSTS[name](), horizon=4, bounds=(-0.4, 1.0), gradient=gradient)
         for tensors in groups(model, *case):
             assert_matches_differences(lambda: mpc(*case), tensors)  # noqa: B023

@@ -4,6 +4,7 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -94,6 +95,7 @@ def test_bounds_default_to_the_training_range_and_may_be_absent():
     assert heat_layer(bounds=(0, 7))(layout, past, 5.0, bounds=(0, None)).controls.max() > 100
     assert heat_layer(bounds=(None, None))(layout, past, -0.1).controls.min() < 0
     each = heat_layer(bounds=(0, [1, 2, 3]))(layout, past, 5.0)
+    assert heat_layer()(layout, past, np.arange(6.0)[::-1]).ok
     assert each.controls[0].tolist() == [1, 2, 3]
 
 

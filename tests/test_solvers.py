@@ -202,3 +202,38 @@ def test_overflow_is_a_failure_with_finite_controls(solver):
     plan = mpc(layout, past, 1e200)
     assert plan.status is cg.Status.NUMERICAL_ERROR
     assert ((plan.controls >= 0) & (plan.controls <= 50)).all()
+
+
+@pytest.mark.parametrize("weight", [1e6, 1e8, 1e10])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_heavy_hinge_that_cannot_be_met_does_not_hide_the_effort(weight, seed):
+    # Past some weight the penalty is exact, and the plan stops changing.
+    layout = heat_case(seed, 6, 6, 10)[0]
+    results = []
+    for cost in (cg.Shortfall(weight), cg.Shortfall(1e4)):
+        reference = torch.tensor(0.02, dtype=torch.float64, requires_grad=True)
+        mpc = cg.MPCLayer(heat_model(), cost + cg.Effort(1e-7))
+        plan = mpc(layout, cg.History.rest(layout), reference)
+        results.append((plan.controls, *torch.autograd.grad(plan.controls.sum(), reference)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+
+
+@exact_solvers
+@pytest.mark.parametrize("weight", [1e4, 1e9])
+def test_pricing_a_heater_out_is_the_same_as_fixing_it(solver, weight):
+    layout, past, reference = heat_case(0)
+    mpc = cg.MPCLayer(heat_model(), horizon=4, solver=solver)
+    results = []
+    for first, limit in ((weight, 50), (1e-8, 0)):
+        cost = cg.Tracking() + cg.Effort([first, 1e-8, 1e-8])
+        bounds = ([-limit, -50, -50], [limit, 50, 50])
+        plan = mpc(layout, past, reference.requires_grad_(), cost=cost, bounds=bounds)
+        results.append((plan.controls, *torch.autograd.grad(plan.controls.sum(), reference)))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+def test_a_stray_multiplier_does_not_send_a_control_to_an_infinite_bound():
+    model = curved_model(4)
+    cost = cg.Shortfall() + cg.Effort(2.0230155882544487e-05)
+    plan = cg.MPCLayer(model, cost, horizon=4, bounds=(0, None))(*curved_case(model, 394, 2, 3, 4))
+    assert plan.controls.abs().max() < 1e-9

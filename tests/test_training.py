@@ -97,6 +97,8 @@ def test_data_that_cannot_be_learned_from_is_named(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             cg.fit(small_model(), data, **QUICK)
+    with pytest.raises(ValueError, match="frozen"):
+        cg.fit(small_model().requires_grad_(False), run, **QUICK)
     with pytest.raises(FileNotFoundError, match="does not exist"):
         cg.fit(small_model(), run, checkpoint=tmp_path / "absent" / "run", **QUICK)
     with pytest.raises(ValueError, match="states holds NaN"):

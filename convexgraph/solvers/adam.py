@@ -8,7 +8,6 @@ from torch import Tensor
 
 from convexgraph.checks import check_count
 from convexgraph.nn.pieces import Piece
-from convexgraph.problems.batched import column_norms
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.optimality import assess
 from convexgraph.problems.point import Point
@@ -67,7 +66,7 @@ class Adam:
 
         point = Point.at(problem, best_controls)
         piece = Piece(problem.units, point.above)
-        optimality = assess(problem, point, piece, column_norms(piece.jacobian()))
+        optimality = assess(problem, point, piece, piece.jacobian().abs())
         status = torch.where(
             optimality.residual.isnan(), Status.NUMERICAL_ERROR, Status.APPROXIMATE
         )

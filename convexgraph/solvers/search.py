@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import Rows
+from convexgraph.problems.batched import Rows, positive
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.optimality import Optimality
@@ -75,13 +75,15 @@ class Search(Rows):
     ) -> LocalProblem:
         """Add ½ damping · |(u - best)/scale|², and enough curvature to make H safely definite."""
         unit = problem.scale.square()
-        least = flatness * (local.hessian_diagonal * unit).amax(1)
+        floor = flatness * positive(local.hessian_diagonal, 0.0)
         if problem.hinge_weights.shape[1]:
             # Hinges alone make a linear program. A floor that falls with the residual keeps its
             # steps accurate, and still lets each one cross the whole box.
-            share = (1e-3 * optimality.residual).clamp(max(1e-8, flatness), 1e-4)
-            least = least.maximum(share * optimality.force)
-        floor = least.clamp_min(1e-150).unsqueeze(1) / unit
+            share = (1e-3 * optimality.residual).clamp(max(1e-8, flatness), 1e-4).unsqueeze(1)
+            largest = optimality.forces.amax(1, keepdim=True)
+            forces = optimality.forces.where(local.curvature > 0, largest)
+            floor = floor.maximum(share * forces / unit)
+        floor = floor.clamp_min(1e-150)
         damping = self.damping.unsqueeze(1) / unit
         gradient = local.gradient + damping * (self.point.controls - self.best_controls)
         return replace(local, gradient=gradient, curvature=local.curvature.maximum(floor) + damping)
@@ -91,7 +93,7 @@ class Search(Rows):
     ) -> "Search":
         """Move to `trial`, whose cost the local problem `predicted`, and adapt the damping."""
         hinged = (problem.shortfall.weight * trial.states.abs().unsqueeze(1)).sum((1, 2))
-        rounding = _COST_ROUNDING * (self.best_cost + optimality.force + hinged)
+        rounding = _COST_ROUNDING * (self.best_cost + optimality.forces.amax(1) + hinged)
         gain, surprise = self.best_cost - trial.cost, trial.cost - predicted
         better = gain >= -rounding
         distance = ((trial.controls - self.best_controls) / problem.scale).square().sum(1)

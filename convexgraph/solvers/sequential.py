@@ -41,13 +41,13 @@ def minimise(
     """Iterate until each row's KKT residual is within `tolerance`. Finished rows drop out.
 
     Args:
-        flatness: the least curvature that `subsolver` can resolve, as a share of the largest.
+        flatness: the least curvature that `subsolver` can resolve, as a share of H's diagonal.
     """
     search = Search.begin(Point.at(problem, start))
     piece = Piece(problem.units, search.point.above)
     if (search.point.inputs.abs() < NEAR_KINK).any():
         linearisation = _linearise(problem, piece, 0)
-        optimality = assess(problem, search.point, piece, linearisation.influence)
+        optimality = assess(problem, search.point, piece, linearisation.magnitudes)
     else:
         # The first step is always taken, so a rough gradient will do for it.
         linearisation = _linearise(problem, _steadied(piece), 0)
@@ -67,7 +67,7 @@ def minimise(
         if not torch.equal(trial.above, piece.above):
             piece = Piece(problem.units, trial.above)
 
-        optimality = assess(problem, trial, piece, linearisation.influence)
+        optimality = assess(problem, trial, piece, linearisation.magnitudes)
         solved = (optimality.residual <= tolerance) & search.competitive
         broken = optimality.residual.isnan()
         done = solved | broken | (iteration == max_iterations)
@@ -109,7 +109,7 @@ def _linearise(problem: ControlProblem, piece: Piece, iteration: int) -> Lineari
         rounded = Units(problem.rollout.map(lambda tensor, _: tensor.float()), problem.steps)
         linearisation = Linearisation.of(problem, Piece(rounded, piece.above))
         # Units far from 1 would leave float32's range.
-        largest = linearisation.influence.amax(1)
+        largest = linearisation.magnitudes.amax((1, 2))
         if ((largest > 1e-20) & (largest < 1e20)).all():
             return linearisation
     return Linearisation.of(problem, piece)
@@ -126,7 +126,10 @@ def _take_step(
     sizes = [part.shape[1] for part in (point.hinges, lifted, step)]
     hinges, kinks, bounds = multipliers.nan_to_num(0.0, 0.0, 0.0).split_with_sizes(sizes, dim=1)
     controls = (point.controls + step.nan_to_num(0.0, 0.0, 0.0)).clamp(problem.lower, problem.upper)
-    controls = problem.lower.where(bounds < 0, problem.upper.where(bounds > 0, controls))
+    # Put held controls exactly on their bounds. A multiplier that points elsewhere is rounding.
+    limits = problem.lower.where(bounds < 0, problem.upper)
+    bounds = bounds * ((limits - controls).abs() < 1e-4 * problem.scale)
+    controls = limits.where(bounds != 0, controls)
     states, inputs = problem.units.evaluate(controls)
     above = (inputs > _ON_KINK) | (point.above & (inputs > -_ON_KINK))
     # A held unit that ends just across its kink has its multiplier counted from the other side.

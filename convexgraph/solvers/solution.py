@@ -38,7 +38,7 @@ _EXPLANATIONS = {
     ),
     Status.ITERATION_LIMIT: (
         "the iterations ran out before the KKT conditions held: "
-        "raise max_iterations, or add an Effort term"
+        "raise max_iterations, or give Effort more weight"
     ),
     Status.NUMERICAL_ERROR: (
         "the rollout or the cost overflowed: check the sizes of history, reference and weights"

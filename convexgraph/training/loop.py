@@ -64,6 +64,8 @@ def fit(
     """
     if not isinstance(model, ICGRNN):
         raise TypeError(f"fit takes an ICGRNN and then the data, not a {type(model).__name__}")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("all the model's weights are frozen: call model.requires_grad_() first")
     counts = {"steps": steps, "horizon": horizon, "batch_size": batch_size}
     for name, value in counts.items():
         check_count(name, value)

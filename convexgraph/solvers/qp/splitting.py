@@ -21,7 +21,7 @@ def guess_bounds(local: LocalProblem) -> Tensor:
         return torch.zeros_like(local.gradient)
     stiffness = local.hessian_diagonal
     mean = stiffness.mean(1, keepdim=True)
-    penalty = _PENALTY * (stiffness / mean).sqrt()
+    penalty = _PENALTY * stiffness / mean
     matrix = torch.mul(
         local.coupling,
         1 / mean.unsqueeze(2),
