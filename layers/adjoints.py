@@ -65,4 +65,4 @@ def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tens
         [active.rows.shape[1], sides.shape[1]], 1
     )
     on_bounds = torch.zeros_like(cotangent).scatter_(1, bounds, on_bounds * sides)
-    return whitening.step(-size * on_linear), on_rows, on_bounds
+    return whitening.step(-size * on_linear) * (active.sides == 0), on_rows, on_bounds

@@ -79,6 +79,7 @@ def _measure(
     blocked = torch.where(gradient > 0, controls <= problem.lower, controls >= problem.upper)
 
     sizes = controls.abs() + _ROUNDING_SHARE * problem.scale
+    # The size of a reading: the largest now, plus what the controls give the last one.
     reach = states.abs().amax(1, keepdim=True) + (magnitudes[:, -1] * sizes).sum(1, keepdim=True)
     on_states = pushed.abs() + _ROUNDING_SHARE * problem.tracking.curvature * reach
     through_states = left_product(on_states, magnitudes) * problem.scale

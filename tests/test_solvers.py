@@ -7,11 +7,16 @@ import torch
 
 import convexgraph as cg
 from convexgraph.nn.expressions import epigraph
+from convexgraph.nn.pieces import Piece
+from convexgraph.problems.assembly import assemble
 from convexgraph.problems.cone import cone_problem
 from convexgraph.problems.local import LocalProblem
+from convexgraph.problems.optimality import assess
+from convexgraph.problems.point import Point
 from convexgraph.solvers.cone import solve_by_cone
 from convexgraph.solvers.qp import solve_local
 from convexgraph.solvers.qp.augmented import augmented_lagrangian
+from convexgraph.solvers.search import Search
 from tests.helpers import (
     COSTS,
     curved_case,
@@ -237,3 +242,22 @@ def test_a_stray_multiplier_does_not_send_a_control_to_an_infinite_bound():
     cost = cg.Shortfall() + cg.Effort(2.0230155882544487e-05)
     plan = cg.MPCLayer(model, cost, horizon=4, bounds=(0, None))(*curved_case(model, 394, 2, 3, 4))
     assert plan.controls.abs().max() < 1e-9
+
+
+def test_trials_that_alternate_raise_the_damping():
+    model = curved_model(0)
+    problem, start, _ = assemble(
+        model.condition(*curved_case(model, 0)[:2]),
+        4,
+        cg.Effort(),
+        None,
+        (-1.0, 1.0),
+        trained_range=model.scales.control_range,
+        start=0.1,
+    )
+    best, worse = Point.at(problem, start), Point.at(problem, 5 * start)
+    piece = Piece(problem.units, best.above)
+    optimality, search = assess(problem, best, piece, piece.jacobian().abs()), Search.begin(best)
+    for trial in (worse, best):
+        search = search.judge(problem, trial, 0 * best.cost, optimality)
+    assert 0 < search.damping < 100

@@ -17,6 +17,7 @@ from convexgraph.problems.point import Point
 
 _COST_ROUNDING = 1e-12
 _NEW_UNITS = 16
+_LEAST_GAIN = 0.01
 # A warm start may sit on kinks. Units this near to theirs are lifted from the first step.
 NEAR_KINK = 1e-6
 
@@ -29,7 +30,7 @@ class Search(Rows):
         rows: their indices in the whole batch.
         point: the latest trial.
         motion: how far each unit's input has moved lately.
-        failures: the number of trials since the best one.
+        failures: the number of trials since the last success.
         competitive: whether the trial costs hardly more than the best point.
         residual: the KKT residual before the latest step; 0 before the first.
     """
@@ -96,10 +97,13 @@ class Search(Rows):
         rounding = _COST_ROUNDING * (self.best_cost + optimality.forces.amax(1) + hinged)
         gain, surprise = self.best_cost - trial.cost, trial.cost - predicted
         better = gain >= -rounding
-        distance = ((trial.controls - self.best_controls) / problem.scale).square().sum(1)
+        # Coming back to the best point is no success, or two trials could alternate for ever.
+        success = gain + rounding >= _LEAST_GAIN * surprise.relu()
+        ends = torch.stack([self.best_controls, self.point.controls])
+        distance = ((trial.controls - ends) / problem.scale).square().sum(2).amax(0)
         # The curvature that the local problem lacked along this step.
         missing = 2 * (surprise.maximum(-gain) - rounding).relu() / distance.clamp_min(1e-300)
-        failures = (self.failures + 1) * ~better
+        failures = (self.failures + 1) * ~success
         # One failure is free, since lifting the units that it crossed usually cures it.
         raised = (4 * self.damping).maximum(missing).where(failures > 1, self.damping)
         lowered = (self.damping / 4).minimum(missing).where(gain > surprise, self.damping)
@@ -109,8 +113,8 @@ class Search(Rows):
             trial,
             trial.controls.where(better.unsqueeze(1), self.best_controls),
             trial.cost.where(better, self.best_cost),
-            (lowered * (missing > 0)).where(better, raised),
-            moved.maximum(self.motion * torch.where(better, 0.01, 1.0).unsqueeze(1)),
+            (lowered * (missing > 0)).where(success, raised),
+            moved.maximum(self.motion * torch.where(success, 0.01, 1.0).unsqueeze(1)),
             failures,
             gain >= -100 * rounding,
             optimality.residual,
