@@ -98,7 +98,11 @@ class Linearisation(Rows):
         """Differentiate `piece`, in its own dtype."""
         jacobian, coupling = piece.jacobian().double(), None
         if problem.tracking.weight.shape[1]:
-            coupling = _causal_gram(jacobian, problem.tracking.curvature, problem.steps)
+            weights = problem.tracking.curvature
+            by_step = weights.unflatten(1, (problem.steps, -1))
+            invariant = piece.is_steady and (by_step == by_step[:, :1]).all()
+            gram = _toeplitz_gram if invariant else _causal_gram
+            coupling = gram(jacobian, weights, problem.steps)
         return cls(piece.above, jacobian, jacobian.abs(), coupling)
 
 
@@ -153,4 +157,14 @@ def _causal_gram(jacobian: Tensor, weights: Tensor, steps: int) -> Tensor:
         block = (later[:, :, start:] * weights[:, step * n :, None]).mT @ later
         gram[:, start:stop, :stop] = block
         gram[:, :start, start:stop] = block[:, :, :start].mT
+    return gram
+
+
+def _toeplitz_gram(jacobian: Tensor, weights: Tensor, steps: int) -> Tensor:
+    """The same where nothing changes with time, so each step's term is the last one's, shifted."""
+    n, m = jacobian.shape[1] // steps, jacobian.shape[2] // steps
+    last = jacobian[:, -n:]
+    gram = (last * weights[:, -n:, None]).mT @ last
+    for start in reversed(range(0, (steps - 1) * m, m)):
+        gram[:, start : start + m, :-m] += gram[:, start + m : start + 2 * m, m:]
     return gram

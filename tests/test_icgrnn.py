@@ -51,7 +51,7 @@ def test_jacobian_adjoint_and_unit_rows_match_autograd(seed, steady):
     units = Units(model.condition(*curved_case(model, seed, batch=(2,))[:2]), steps=4)
     controls = normal(2, 12, seed=seed)
     piece = Piece(units, units.evaluate(controls)[1] > 0)
-    assert not torch.equal(piece.above, piece.steady())
+    assert not piece.is_steady
     piece = Piece(units, piece.steady()) if steady else piece
     function = piece.evaluate if steady else units.evaluate
     jacobians = torch.autograd.functional.jacobian(

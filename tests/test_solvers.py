@@ -10,7 +10,7 @@ from convexgraph.nn.expressions import epigraph
 from convexgraph.nn.pieces import Piece
 from convexgraph.problems.assembly import assemble
 from convexgraph.problems.cone import cone_problem
-from convexgraph.problems.local import LocalProblem
+from convexgraph.problems.local import Linearisation, LocalProblem
 from convexgraph.problems.optimality import assess
 from convexgraph.problems.point import Point
 from convexgraph.solvers.cone import solve_by_cone
@@ -261,3 +261,19 @@ def test_trials_that_alternate_raise_the_damping():
     for trial in (worse, best):
         search = search.judge(problem, trial, 0 * best.cost, optimality)
     assert 0 < search.damping < 100
+
+
+@pytest.mark.parametrize("steady", [False, True])
+@pytest.mark.parametrize("weight_shape", [(2, 1, 5), (7, 5)])
+def test_the_hessian_is_the_plain_product(steady, weight_shape):
+    model = curved_model(0).requires_grad_(False)
+    layout, past, reference = curved_case(model, 0, 5, 40, 7)
+    cost, scales = cg.Tracking(normal(*weight_shape).abs()), model.scales
+    rollout, bounds = model.condition(layout, past), (-1.0, 1.0)
+    problem, start, _ = assemble(
+        rollout, 7, cost, reference, bounds, trained_range=scales.control_range, start=None
+    )
+    piece = Piece(problem.units, Point.at(problem, start).above)
+    found = Linearisation.of(problem, Piece(problem.units, piece.steady()) if steady else piece)
+    weighted = problem.tracking.curvature.unsqueeze(2) * found.jacobian
+    torch.testing.assert_close(found.coupling, found.jacobian.mT @ weighted)

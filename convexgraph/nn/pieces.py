@@ -142,12 +142,17 @@ class Piece:
         """`above` if every unit stayed on the side that it has in the first step."""
         return self.above[:, : self.units.count // self.units.steps].repeat(1, self.units.steps)
 
+    @cached_property
+    def is_steady(self) -> bool:
+        """Whether no unit changes sides over time, so that the system is time-invariant."""
+        return torch.equal(self.above, self.steady())
+
     def jacobian(self) -> Tensor:
         """∂readings/∂controls, `(batch, steps · n, steps · m)`. It is block lower triangular."""
         rollout, steps, batch = self.units.rollout, self.units.steps, len(self.above)
         like, n, m = rollout.initial, rollout.n_sensors, rollout.n_actuators
-        # On a steady piece the system is time-invariant, and one impulse response is all of it.
-        steady = torch.equal(self.above, self.steady())
+        # A time-invariant system needs one impulse response alone.
+        steady = self.is_steady
         gains = [at(stage, slice(1)) for stage in self.gains] if steady else self.gains
         drive, cell, decoder = (
             Tangents(circuit, stage, like)

@@ -104,7 +104,7 @@ def _steadied(piece: Piece) -> Piece:
 
 def _linearise(problem: ControlProblem, piece: Piece, iteration: int) -> Linearisation:
     entries = problem.lower.numel() * problem.steps * problem.rollout.n_sensors
-    costly = entries >= _SINGLE_PRECISION_ENTRIES and not torch.equal(piece.above, piece.steady())
+    costly = entries >= _SINGLE_PRECISION_ENTRIES and not piece.is_steady
     if costly and iteration < _SINGLE_PRECISION_ITERATIONS:
         rounded = Units(problem.rollout.map(lambda tensor, _: tensor.float()), problem.steps)
         linearisation = Linearisation.of(problem, Piece(rounded, piece.above))
