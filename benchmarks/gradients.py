@@ -1,7 +1,8 @@
 """The two gradient paths against each other and against central differences, at default settings.
 
-Cone against KKT compares whole gradients. Differences are taken along one random direction in
-each group of inputs, with the longest step of a few at which both ends hold the same bounds.
+Cone against KKT compares whole gradients. Differences are taken along one random direction in each
+group of inputs. It is relative to each entry, so that no weight crosses the kink of its |ω|. The
+step is the longest of a few at which both ends agree on every bound, hinge and unit.
 """
 
 import copy
@@ -12,6 +13,7 @@ from torch import Tensor
 
 import convexgraph as cg
 from benchmarks.common import EFFORT, MODELS, Case, draw_case, frozen_model, print_table
+from convexgraph.nn.pieces import Units
 
 LAYOUTS = 5
 SIZES = [(6, 3, 4), (50, 50, 10)]
@@ -56,7 +58,12 @@ def _errors(model: cg.ICGRNN, case: Case) -> Tensor:
 
     def losses(gradient: str = "kkt") -> tuple[Tensor, Tensor]:
         plan = case.layer(model, gradient=gradient)(*case.arguments)
-        held = torch.stack([plan.duals.lower > 0, plan.duals.upper > 0])
+        units = Units(model.condition(case.layout, case.past), len(case.reference))
+        parts = [units.evaluate(plan.controls.flatten())[1], plan.duals.lower, plan.duals.upper]
+        if case.goal == "Shortfall":
+            parts.append(plan.states - case.reference)
+        values = torch.cat([part.flatten() for part in parts])
+        held = values.sign() * (values.abs() > 1e-11)
         return torch.stack([plan.cost, (plan.controls * projection).sum()]), held
 
     errors = []
@@ -65,7 +72,7 @@ def _errors(model: cg.ICGRNN, case: Case) -> Tensor:
             tensor.requires_grad_()
         cone, kkt = (_jacobian(losses(path)[0], group) for path in ("cone", "kkt"))
         origin = torch.cat([tensor.detach().flatten() for tensor in group])
-        direction = torch.randn(origin.shape, generator=generator).double() * origin.abs().mean()
+        direction = torch.randn(origin.shape, generator=generator).double() * origin
         with torch.no_grad():
             for step in STEPS:
                 ends = []
@@ -76,10 +83,15 @@ def _errors(model: cg.ICGRNN, case: Case) -> Tensor:
                     break
             _assign(group, origin)
         slope = (ends[0][0] - ends[1][0]) / (2 * step)
-        between = (cone - kkt).norm(dim=1) / kkt.norm(dim=1)
-        against = [(path @ direction - slope).abs() / slope.abs() for path in (cone, kkt)]
+        between = _ratio((cone - kkt).norm(dim=1), kkt.norm(dim=1))
+        against = [_ratio((path @ direction - slope).abs(), slope.abs()) for path in (cone, kkt)]
         errors.append(torch.stack([between, *against], dim=1))
     return torch.stack(errors)
+
+
+def _ratio(error: Tensor, size: Tensor) -> Tensor:
+    # Where every hinge is saturated, the reference does not move the controls, and both are 0.
+    return (error / size).where(error != 0, 0.0)
 
 
 def _jacobian(losses: Tensor, group: list[Tensor]) -> Tensor:

@@ -109,7 +109,7 @@ class MPCLayer(nn.Module):
         for first in range(0, len(problem) or 1, group):
             rows = slice(first, first + group)
             part = problem if len(problem) <= group else problem.select(rows)
-            parts.append(self._solve(part, start[rows], names[rows]))
+            parts.append(self._solve(part, None if start is None else start[rows], names[rows]))
         controls, states, value, duals, status, residual, iterations = map(
             torch.cat, zip(*parts, strict=True)
         )
@@ -142,9 +142,12 @@ class MPCLayer(nn.Module):
             return lower, upper
         return self.lower, self.upper
 
-    def _solve(self, problem: ControlProblem, start: Tensor, names: list[str]) -> list[Tensor]:
+    def _solve(
+        self, problem: ControlProblem, start: Tensor | None, names: list[str]
+    ) -> list[Tensor]:
         if len(problem) == 0:
             # Nothing to solve, but the empty outputs still belong to the autograd graph.
+            start = problem.centre
             states = problem.units.evaluate(start)[0]
             cost, counts = problem.cost(states, start), start.new_empty(0, dtype=torch.long)
             return [start + cost.unsqueeze(1), states, cost, start, counts, cost.detach(), counts]

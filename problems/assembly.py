@@ -32,14 +32,14 @@ def assemble(
     *,
     trained_range: Tensor,
     start: Any,
-) -> tuple[ControlProblem, Tensor, torch.Size]:
-    """Return the problem, the controls to start from, and the batch shape that was flattened.
+) -> tuple[ControlProblem, Tensor | None, torch.Size]:
+    """Return the problem, the warm start within the bounds, and the batch shape that was flattened.
 
     Args:
         rollout: in float64.
-        trained_range: the least and the greatest control that the model has seen.
-        start: controls to start from; by default the middle of the bounds, where each is
-            first drawn in to `trained_range`.
+        trained_range: the least and the greatest control that the model has seen. The problem's
+            centre is the middle of the part of this range that the bounds allow.
+        start: the controls of a warm start, or None.
     """
     reader = _Reader(rollout, steps)
     terms: dict[Kind, list[tuple[Tensor, Tensor]]] = {kind: [] for kind in get_args(Kind)}
@@ -79,10 +79,6 @@ def assemble(
     # Cloned, so that a later change in place cannot reach a backward pass that is still to come.
     lower, upper = flat(lower, m).clone(), flat(upper, m).clone()
     low, high = trained_range.double()
-    if given is None:
-        first = (low.clamp(lower, upper) + high.clamp(lower, upper)) / 2
-    else:
-        first = flat(given, m).clamp(lower, upper)
     problem = ControlProblem(
         rollout.map(flat_weight),
         steps,
@@ -92,8 +88,9 @@ def assemble(
         lower,
         upper,
         scale=(high - low).expand_as(lower),
+        centre=(low.clamp(lower, upper) + high.clamp(lower, upper)).detach() / 2,
     )
-    return problem, first.detach(), batch
+    return problem, None if given is None else flat(given, m).clamp(lower, upper).detach(), batch
 
 
 class _Reader:

@@ -41,6 +41,7 @@ class ControlProblem:
     Attributes:
         rollout: its tensors have one batch axis, or none where all rows share them.
         scale: the size of a large change in each control.
+        centre: where a solve without a warm start begins.
     """
 
     rollout: Rollout
@@ -51,6 +52,7 @@ class ControlProblem:
     lower: Tensor
     upper: Tensor
     scale: Tensor
+    centre: Tensor
 
     def __len__(self) -> int:
         return len(self.lower)
@@ -90,6 +92,6 @@ class ControlProblem:
             Penalty(function(penalty.weight, 2), function(penalty.target, 2))
             for penalty in (self.tracking, self.shortfall, self.effort)
         )
-        lower, upper, scale = (function(t, 1) for t in (self.lower, self.upper, self.scale))
+        vectors = [function(t, 1) for t in (self.lower, self.upper, self.scale, self.centre)]
         rollout = self.rollout.map(function)
-        return ControlProblem(rollout, self.steps, tracking, shortfall, effort, lower, upper, scale)
+        return ControlProblem(rollout, self.steps, tracking, shortfall, effort, *vectors)

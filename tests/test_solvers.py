@@ -270,10 +270,10 @@ def test_the_hessian_is_the_plain_product(steady, weight_shape):
     layout, past, reference = curved_case(model, 0, 5, 40, 7)
     cost, scales = cg.Tracking(normal(*weight_shape).abs()), model.scales
     rollout, bounds = model.condition(layout, past), (-1.0, 1.0)
-    problem, start, _ = assemble(
+    problem, *_ = assemble(
         rollout, 7, cost, reference, bounds, trained_range=scales.control_range, start=None
     )
-    piece = Piece(problem.units, Point.at(problem, start).above)
+    piece = Piece(problem.units, Point.at(problem, problem.centre).above)
     found = Linearisation.of(problem, Piece(problem.units, piece.steady()) if steady else piece)
     weighted = problem.tracking.curvature.unsqueeze(2) * found.jacobian
     torch.testing.assert_close(found.coupling, found.jacobian.mT @ weighted)

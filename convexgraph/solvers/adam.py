@@ -36,7 +36,8 @@ class Adam:
         if not 0 < self.lr < math.inf:
             raise ValueError(f"lr is {self.lr}: pass a positive learning rate")
 
-    def solve(self, problem: ControlProblem, start: Tensor) -> Solution:
+    def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
+        start = problem.centre if start is None else start
         point = Point.at(problem, start)
         best_controls, best_cost, mark = start, point.cost, torch.full_like(point.cost, math.inf)
         lr, stalled = torch.full_like(mark, self.lr), torch.zeros_like(mark)

@@ -33,7 +33,7 @@ class Newton(_Sequential):
         tolerance: the KKT residual at which a row counts as solved.
     """
 
-    def solve(self, problem: ControlProblem, start: Tensor) -> Solution:
+    def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
         return minimise(
             problem, start, solve_local, self.max_iterations, self.tolerance, LEAST_CURVATURE
         )
@@ -43,7 +43,7 @@ class Newton(_Sequential):
 class Cone(_Sequential):
     """The iteration and the settings of `Newton`, with each local problem in a CvxpyLayer."""
 
-    def solve(self, problem: ControlProblem, start: Tensor) -> Solution:
+    def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
         # Importing CVXPY takes a second, which those who never use it should not pay.
         from convexgraph.solvers.cone import FLATNESS, solve_by_cone
 

@@ -32,7 +32,7 @@ _GOOD_PROGRESS = 1e-3
 
 def minimise(
     problem: ControlProblem,
-    start: Tensor,
+    start: Tensor | None,
     subsolver: Subsolver,
     max_iterations: int,
     tolerance: float,
@@ -43,9 +43,9 @@ def minimise(
     Args:
         flatness: the least curvature that `subsolver` can resolve, as a share of H's diagonal.
     """
-    search = Search.begin(Point.at(problem, start))
+    search = Search.begin(Point.at(problem, problem.centre if start is None else start))
     piece = Piece(problem.units, search.point.above)
-    if (search.point.inputs.abs() < NEAR_KINK).any():
+    if start is not None and (search.point.inputs.abs() < NEAR_KINK).any():
         linearisation = _linearise(problem, piece, 0)
         optimality = assess(problem, search.point, piece, linearisation.magnitudes)
     else:

@@ -58,6 +58,6 @@ class Solution(Rows):
 
 @runtime_checkable
 class Solver(Protocol):
-    def solve(self, problem: ControlProblem, start: Tensor) -> Solution:
-        """Minimise each row of `problem` from the controls `start`."""
+    def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
+        """Minimise each row of `problem` from the controls `start`, or from its centre."""
         ...

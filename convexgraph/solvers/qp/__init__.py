@@ -5,6 +5,7 @@ they can cycle. Rows on which they do not settle go to an augmented Lagrangian m
 slower and always converges.
 """
 
+import torch
 from torch import Tensor
 
 from convexgraph.problems.local import LocalProblem
@@ -14,6 +15,9 @@ from convexgraph.solvers.qp.splitting import guess_bounds
 
 __all__ = ["solve_local"]
 
+# With more rows for each control than this, active-set steps from a cold guess rarely settle.
+_FEW_ROWS = 0.25
+
 
 def solve_local(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor, Tensor]:
     """Return the step and its multipliers.
@@ -22,9 +26,11 @@ def solve_local(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor
         guess: multipliers that suggest the active rows and bounds.
         first: the guess does not come from an earlier local problem.
     """
-    if first and local.rows.shape[1]:
+    count, size = local.rows.shape[1:]
+    if first and count > _FEW_ROWS * size:
         return augmented_lagrangian(local, guess)
-    step, multipliers, solved = pivot(local, guess_bounds(local) if first else guess)
+    start = torch.cat([guess[:, :count], guess_bounds(local)], dim=1) if first else guess
+    step, multipliers, solved = pivot(local, start)
     if not solved.all():
         left = ~solved
         step[left], multipliers[left] = augmented_lagrangian(local.select(left), guess[left])

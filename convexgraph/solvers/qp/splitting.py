@@ -12,7 +12,7 @@ _RELAXATION = 1.8
 
 
 def guess_bounds(local: LocalProblem) -> Tensor:
-    """The signs of the bounds' multipliers, for a problem with no rows.
+    """The signs of the bounds' multipliers, if the problem's rows are left out.
 
     Douglas-Rachford splitting in float32. One factorisation serves all steps, and the penalty
     keeps it well conditioned even if H is singular.
