@@ -117,9 +117,7 @@ class MPCLayer(nn.Module):
         given = [*layout.tensors().values(), *past.tensors().values(), reference]
         dtype = common_dtype(*(tensor for tensor in given if isinstance(tensor, Tensor)))
         controls, states, duals = (
-            flat.unflatten(1, (self.horizon, -1))
-            .reshape(*batch, self.horizon, flat.shape[1] // self.horizon)
-            .to(dtype)
+            flat.reshape(*batch, self.horizon, flat.shape[1] // self.horizon).to(dtype)
             for flat in (controls, states, duals)
         )
         return Plan(

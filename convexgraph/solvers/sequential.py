@@ -59,9 +59,8 @@ def minimise(
             problem, search.point, piece, linearisation, optimality.gradient, lifted, caps
         )
         damped = search.damp(problem, local, optimality, flatness)
-        trial = _take_step(
-            problem, search.point, *subsolver(damped, guess, iteration == 1), lifted, caps
-        )
+        step, multipliers = subsolver(damped, guess, iteration == 1)
+        trial = _take_step(problem, search.point, step, multipliers, lifted, caps)
         predicted = search.point.cost + _change(local, trial.controls - search.point.controls)
         search = search.judge(problem, trial, predicted, optimality)
         if not torch.equal(trial.above, piece.above):
@@ -74,10 +73,8 @@ def minimise(
         if done.any():
             status = torch.where(broken, Status.NUMERICAL_ERROR, Status.ITERATION_LIMIT)
             status = status.masked_fill(solved, Status.LOCAL_OPTIMUM)
-            last, count = (
-                replace(trial, bounds=optimality.bounds),
-                torch.full_like(status, iteration),
-            )
+            last = replace(trial, bounds=optimality.bounds)
+            count = torch.full_like(status, iteration)
             finished.append(Solution(last, status, optimality.residual, count).select(done))
             order.append(search.rows[done])
             if done.all():
