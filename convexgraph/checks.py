@@ -40,6 +40,12 @@ def check_count(name: str, value: Any, *, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
+def check_positive(name: str, value: float) -> None:
+    """Refuse anything but a finite number above zero."""
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} is {value}: pass a positive number")
+
+
 def check_series(name: str, tensor: Tensor, count: int, node: str) -> None:
     """Require finite values of shape `(..., steps, count)`, one column a sensor or actuator."""
     if tensor.ndim < 2 or tensor.shape[-2] == 0:

@@ -52,11 +52,8 @@ class Rollout:
         batch = broadcast_batches({"history": self.batch_shape, "controls": controls.shape[:-2]})
         dtype = torch.promote_types(controls.dtype, self.initial.dtype)
         rollout = self if dtype == self.initial.dtype else self.map(lambda t, _: t.to(dtype))
-        return rollout.predict(controls.to(dtype).expand(*batch, -1, -1))
-
-    def predict(self, controls: Tensor) -> Tensor:
-        """The same without checks, for controls that have the full batch shape."""
-        return from_nodes(self.run(controls)[-1][-1])
+        *_, decoder = rollout.run(controls.to(dtype).expand(*batch, -1, -1))
+        return from_nodes(decoder[-1])
 
     def run(
         self, controls: Tensor, gains: Sequence[PerLayer] | None = None
@@ -64,6 +61,7 @@ class Rollout:
         """Every slot's value in the drive, in the cell at each step, and in the decoder.
 
         Args:
+            controls: unchecked, and with the full batch shape.
             gains: for each of the three circuits, the linear pieces to hold its activations on,
                 `(steps, ..., nodes, channels)`.
         """

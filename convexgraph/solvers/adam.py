@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convexgraph.checks import check_count
+from convexgraph.checks import check_count, check_positive
 from convexgraph.nn.pieces import Piece
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.optimality import assess
@@ -33,8 +33,7 @@ class Adam:
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
-        if not 0 < self.lr < math.inf:
-            raise ValueError(f"lr is {self.lr}: pass a positive learning rate")
+        check_positive("lr", self.lr)
 
     def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
         start = problem.centre if start is None else start

@@ -1,11 +1,10 @@
 """The two solvers that end at a checked optimum."""
 
-import math
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from convexgraph.checks import check_count
+from convexgraph.checks import check_count, check_positive
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.local import LEAST_CURVATURE
 from convexgraph.solvers.qp import solve_local
@@ -20,8 +19,7 @@ class _Sequential:
 
     def __post_init__(self) -> None:
         check_count("max_iterations", self.max_iterations)
-        if not 0 < self.tolerance < math.inf:
-            raise ValueError(f"tolerance is {self.tolerance}: pass a positive number")
+        check_positive("tolerance", self.tolerance)
 
 
 @dataclass(frozen=True)

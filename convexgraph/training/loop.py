@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from convexgraph.checks import check_count
+from convexgraph.checks import check_count, check_positive
 from convexgraph.data import Recording
 from convexgraph.nn import ICGRNN
 from convexgraph.progress import progress_bar
@@ -70,8 +70,7 @@ def fit(
     for name, value in counts.items():
         check_count(name, value)
     check_count("seed", seed, least=0)
-    if not 0 < lr < math.inf:
-        raise ValueError(f"lr is {lr}: pass a positive learning rate")
+    check_positive("lr", lr)
     if checkpoint is not None:
         check_writable(checkpoint)
     span = model.window + horizon

@@ -39,6 +39,8 @@ def solve_equalities(
     Args:
         hessian: H, dense, or as its diagonal.
     """
+    if not rows.shape[1]:
+        return solve_unconstrained(hessian, gradient), offsets
     if hessian.ndim == 2:
         root = hessian.rsqrt()
         free, whitened = -gradient * root, rows * root.unsqueeze(1)
@@ -46,11 +48,9 @@ def solve_equalities(
         whitening = Whitening(hessian)
         sides = whitening.covectors(torch.cat([-gradient.unsqueeze(1), rows], dim=1))
         free, whitened = sides[:, 0], sides[:, 1:]
-    multipliers = offsets
-    if rows.shape[1]:
-        gram = whitened @ whitened.mT
-        diagonal(gram).mul_(1 + 1e-14).add_(ridge)
-        violations = (right_product(whitened, free) + offsets).unsqueeze(2)
-        multipliers = torch.cholesky_solve(violations, torch.linalg.cholesky_ex(gram).L).squeeze(2)
-        free = free - left_product(multipliers, whitened)
+    gram = whitened @ whitened.mT
+    diagonal(gram).mul_(1 + 1e-14).add_(ridge)
+    violations = (right_product(whitened, free) + offsets).unsqueeze(2)
+    multipliers = torch.cholesky_solve(violations, torch.linalg.cholesky_ex(gram).L).squeeze(2)
+    free = free - left_product(multipliers, whitened)
     return free * root if hessian.ndim == 2 else whitening.step(free), multipliers
