@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import convexgraph as cg
-from convexgraph.training.recipes import train_heat
+from convexgraph.training.recipes import train
 
 BOUNDS = (0.0, 50.0)
 EFFORT = {"Tracking": 2.5e-8, "Shortfall": 1e-3}
-MODELS = ("shipped", "briefly trained")
+MODELS = ("heat", "briefly trained")
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def draw_case(
 
 @cache
 def frozen_model(name: str) -> cg.ICGRNN:
-    """The shipped model, or one trained for 6,000 steps, whose units cross their kinks more."""
-    model = cg.pretrained("heat") if name == "shipped" else train_heat(steps=6000).model
+    """A shipped model, or a heat model of 6,000 steps, whose units cross their kinks more."""
+    model = train("heat", steps=6000).model if name == MODELS[1] else cg.pretrained(name)
     return model.requires_grad_(False)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import convexgraph as cg
 from benchmarks.common import EFFORT, MODELS, Case, draw_case, frozen_model, print_table
-from convexgraph.nn.pieces import Units
+from convexgraph.nn.units import Units
 
 LAYOUTS = 5
 SIZES = [(6, 3, 4), (50, 50, 10)]

@@ -17,7 +17,7 @@ def report(seed: int) -> None:
 
 
 def _row(signal: str, seed: int) -> list[str]:
-    model, errors = frozen_model("shipped"), {10: [], 100: []}
+    model, errors = frozen_model("heat"), {10: [], 100: []}
     for index in range(LAYOUTS):
         generator = torch.Generator().manual_seed(seed + index)
         sensors, heaters = torch.randint(20, 81, (2,), generator=generator).tolist()

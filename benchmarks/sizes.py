@@ -35,7 +35,7 @@ def _rows(seed: int) -> Iterator[list[str]]:
 
 
 def _time(case: Case, gradient: str | None) -> float:
-    layer = case.layer(frozen_model("shipped"), gradient=gradient or "kkt")
+    layer = case.layer(frozen_model("heat"), gradient=gradient or "kkt")
     positions = case.layout.actuators.clone().requires_grad_(gradient is not None)
 
     def run() -> None:

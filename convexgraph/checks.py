@@ -1,12 +1,15 @@
 """Checks on what users pass in. Each error names the argument, the value and the cure."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+Quantity = float | Tensor
 
 
 def as_floating(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -20,6 +23,21 @@ def as_floating(name: str, value: Any, dtype: torch.dtype | None = None) -> Tens
     if tensor.is_complex():
         raise TypeError(f"{name} is complex: pass real numbers")
     return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+
+
+def quantity(name: str, value: Any) -> Quantity:
+    """A number as a float, a tensor as it is, and a list or an array as a float64 tensor."""
+    if isinstance(value, Real):
+        return float(value)
+    return as_floating(name, value, dtype=None if isinstance(value, Tensor) else torch.float64)
+
+
+def hold(module: nn.Module, name: str, value: Quantity | None) -> None:
+    """Store `value` so that it moves with `module`, and trains with it if it is a `Parameter`."""
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        module.register_buffer(name, value)
+    else:
+        setattr(module, name, value)
 
 
 def check_finite(name: str, tensor: Tensor, *, allow_infinite: bool = False) -> None:
@@ -38,6 +56,12 @@ def check_count(name: str, value: Any, *, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Refuse anything but one of these words."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}: choose from {', '.join(map(repr, choices))}")
 
 
 def check_positive(name: str, value: float) -> None:

@@ -11,7 +11,7 @@ from rich.table import Table
 from convexgraph.demo import HORIZON, run_demo
 from convexgraph.layers import SolveError
 from convexgraph.storage import check_writable, save
-from convexgraph.training.recipes import HEAT_STEPS, train_heat
+from convexgraph.training import recipes
 
 app = typer.Typer(
     help="Input-convex graph networks as differentiable MPC layers.",
@@ -57,11 +57,15 @@ def demo(
 
 @app.command()
 def train(
-    plant: Annotated[Literal["heat"], typer.Argument(help="The plant to model.")] = "heat",
+    plant: Annotated[
+        Literal["heat", "joule", "radiating"], typer.Argument(help="The plant to model.")
+    ] = "heat",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The model; PLANT.safetensors by default.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = HEAT_STEPS,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Training steps; the shipped model's by default.")
+    ] = None,
     seed: Seed = 0,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing model.")] = False,
 ) -> None:
@@ -71,7 +75,7 @@ def train(
     if output.exists() and not force:
         raise FileExistsError(f"{output} exists: give another --output, or replace it with --force")
     checkpoint = output.with_name(f"{output.name}.checkpoint")
-    result = train_heat(steps=steps, seed=seed, checkpoint=checkpoint)
+    result = recipes.train(plant, steps=steps, seed=seed, checkpoint=checkpoint)
     save(result.model, output)
     checkpoint.unlink()
     print(f"Validation error: {result.error:.2%} of the readings' standard deviation")

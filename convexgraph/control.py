@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convexgraph.checks import check_count, check_finite
+from convexgraph.checks import Quantity, check_count, check_finite, quantity
 from convexgraph.data import History
 from convexgraph.layers import MPCLayer, Plan
-from convexgraph.plants import Heat
-from convexgraph.problems.costs import Quantity, quantity
+from convexgraph.plants import Plate
 from convexgraph.progress import progress_bar
 
 
@@ -33,7 +32,7 @@ class Episode:
 
 def closed_loop(
     mpc: MPCLayer,
-    plant: Heat,
+    plant: Plate,
     reference: Quantity | None = None,
     *,
     steps: int,
@@ -52,7 +51,7 @@ def closed_loop(
         reference = quantity("reference", reference)
         check_finite("reference", torch.as_tensor(reference, dtype=torch.float64))
     readings, layout = plant.reset(), plant.layout
-    rest = History.rest(layout, mpc.model.window)
+    rest = History.rest(layout, getattr(mpc.model, "window", 4))
     past = History(rest.states + readings.unsqueeze(-2), rest.controls)
     states: list[Tensor] = []
     plans: list[Plan] = []

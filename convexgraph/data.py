@@ -1,5 +1,6 @@
 """Where a plant's sensors and actuators are, and what they recorded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -22,10 +23,14 @@ class Layout:
     Args:
         sensors: `(..., n, 2)`.
         actuators: `(..., m, 2)`.
+        sensor_mask: false for sensors that are only padding, `(..., n)`. `batch` sets it.
+        actuator_mask: the same for actuators, `(..., m)`.
     """
 
     sensors: Tensor
     actuators: Tensor
+    sensor_mask: Tensor | None = None
+    actuator_mask: Tensor | None = None
 
     def __post_init__(self) -> None:
         for name in ("sensors", "actuators"):
@@ -36,6 +41,14 @@ class Layout:
                     f"pass (..., {name}, 2), with at least one position"
                 )
             object.__setattr__(self, name, positions)
+            mask = getattr(self, f"{name[:-1]}_mask")
+            if mask is not None and (
+                mask.dtype != torch.bool or mask.shape != positions.shape[:-1]
+            ):
+                raise ValueError(
+                    f"layout.{name[:-1]}_mask must be boolean, with shape "
+                    f"{tuple(positions.shape[:-1])}: Layout.batch makes one"
+                )
         self.check()
 
     @classmethod
@@ -51,6 +64,23 @@ class Layout:
         """Draw positions uniformly from the square [-0.5, 0.5]²."""
         drawn = torch.rand(*batch, sensors + actuators, 2, generator=generator, dtype=dtype)
         return cls(drawn[..., :sensors, :] - 0.5, drawn[..., sensors:, :] - 0.5)
+
+    @classmethod
+    def batch(cls, layouts: Sequence["Layout"]) -> "Layout":
+        """Stack layouts of different sizes, padded at the end. Padded readings and controls are 0.
+
+        Whatever a history, a reference or a limit holds at the padding is ignored.
+        """
+        _check_single("layouts", layouts, cls)
+        if any(layout.padded for layout in layouts):
+            raise ValueError("layouts holds one that is padded already: pass the plain ones")
+        sensors, sensor_mask = _pad([layout.sensors for layout in layouts])
+        actuators, actuator_mask = _pad([layout.actuators for layout in layouts])
+        return cls(sensors, actuators, sensor_mask, actuator_mask)
+
+    @property
+    def padded(self) -> bool:
+        return self.sensor_mask is not None or self.actuator_mask is not None
 
     @property
     def n_sensors(self) -> int:
@@ -108,6 +138,15 @@ class History:
         zeros = layout.sensors.new_zeros
         return cls(zeros(steps, layout.n_sensors), zeros(steps, layout.n_actuators))
 
+    @classmethod
+    def batch(cls, histories: Sequence["History"]) -> "History":
+        """Stack the histories of `Layout.batch`'s layouts, cut to the shortest one's last steps."""
+        _check_single("histories", histories, cls)
+        steps = min(past.steps for past in histories)
+        columns = zip(*(past.tensors().values() for past in histories), strict=True)
+        padded = (_pad([series[len(series) - steps :].T for series in c]) for c in columns)
+        return cls(*((series * mask.unsqueeze(-1)).mT for series, mask in padded))
+
     @property
     def steps(self) -> int:
         return self.states.shape[-2]
@@ -137,27 +176,61 @@ class Recording:
 
     def __post_init__(self) -> None:
         history = History(self.states, self.controls)
+        if not isinstance(self.layout, Layout):
+            raise TypeError(f"layout must be a Layout, not a {type(self.layout).__name__}")
         check_history(self.layout, history)
+        if self.layout.padded:
+            raise ValueError("a Recording takes no padding: pass a list of them, of any sizes")
         object.__setattr__(self, "states", history.states)
         object.__setattr__(self, "controls", history.controls)
 
 
-def check_history(layout: Layout, history: History) -> torch.Size:
-    """Check that `history` belongs to `layout`, and return their common batch shape."""
-    for name, value, kind in (("layout", layout, Layout), ("history", history, History)):
-        if not isinstance(value, kind):
-            raise TypeError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
-    tensors = layout.tensors() | history.tensors()
+def check_history(layout: Layout | None, history: History) -> torch.Size:
+    """Check that `history` belongs to `layout`, if any, and return their common batch shape."""
+    if layout is not None and not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout, not a {type(layout).__name__}")
+    if not isinstance(history, History):
+        raise TypeError(f"history must be a History, not a {type(history).__name__}")
+    tensors = given_tensors(layout, history)
     check_devices(tensors)
-    layout.check()
-    check_series("history.states", history.states, layout.n_sensors, "sensor")
-    check_series("history.controls", history.controls, layout.n_actuators, "actuator")
+    n, m = history.states.shape[-1], history.controls.shape[-1]
+    if layout is not None:
+        layout.check()
+        n, m = layout.n_sensors, layout.n_actuators
+    check_series("history.states", history.states, n, "sensor")
+    check_series("history.controls", history.controls, m, "actuator")
     return broadcast_batches({name: tensor.shape[:-2] for name, tensor in tensors.items()})
+
+
+def given_tensors(layout: Layout | None, history: History) -> dict[str, Tensor]:
+    """The positions and the two series, under the names that errors give them."""
+    return ({} if layout is None else layout.tensors()) | history.tensors()
 
 
 def common_dtype(*tensors: Tensor) -> torch.dtype:
     """The dtype that torch's promotion gives these tensors."""
     return reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+
+
+def _check_single(name: str, parts: Sequence[Layout | History], kind: type) -> None:
+    if not isinstance(parts, Sequence) or not parts or not all(isinstance(p, kind) for p in parts):
+        raise TypeError(f"{name} must be a list of at least one {kind.__name__}")
+    tensors = {
+        f"{key} of {name}[{index}]": tensor
+        for index, part in enumerate(parts)
+        for key, tensor in part.tensors().items()
+    }
+    check_devices(tensors)
+    for key, tensor in tensors.items():
+        if tensor.ndim > 2:
+            raise ValueError(f"{key} has batch axes already: pass single ones")
+
+
+def _pad(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Stack tensors `(nodes, ...)`, repeating each one's last node, and mark the real nodes."""
+    nodes = torch.arange(max(map(len, parts)), device=parts[0].device)
+    stacked = torch.stack([part[nodes.clamp_max(len(part) - 1)] for part in parts])
+    return stacked, torch.stack([nodes < len(part) for part in parts])
 
 
 def _slide(series: Tensor, newest: Tensor) -> Tensor:

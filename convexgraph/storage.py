@@ -17,7 +17,7 @@ from convexgraph.checks import check_finite
 from convexgraph.nn import ICGRNN
 
 FORMAT_VERSION = 1
-PRETRAINED = ("heat",)
+PRETRAINED = ("heat", "joule", "radiating")
 _HEADER_KEY = "convexgraph"
 
 PathLike = str | os.PathLike[str]
@@ -51,7 +51,7 @@ def load(path: PathLike) -> ICGRNN:
 
 
 def pretrained(name: str) -> ICGRNN:
-    """A fresh copy of a shipped model. `"heat"` models `plants.Heat` under controls in [0, 50]."""
+    """A fresh copy of the shipped model of the plant `name`, for controls in [0, 50]."""
     if name not in PRETRAINED:
         raise ValueError(f"no pretrained model is called {name!r}: choose {', '.join(PRETRAINED)}")
     shipped = resources.files("convexgraph") / "weights" / f"{name}.safetensors"

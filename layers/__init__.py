@@ -1,6 +1,7 @@
 """Optimisation as `nn.Module`s: solve forward, and use the cone or the KKT adjoint backward."""
 
 from convexgraph.layers.mpc import MPCLayer
-from convexgraph.layers.plan import Duals, Plan, SolveError
+from convexgraph.layers.plan import Duals, Plan
+from convexgraph.problems.errors import SolveError
 
 __all__ = ["Duals", "MPCLayer", "Plan", "SolveError"]

@@ -8,12 +8,11 @@ Each returns p, y and z.
 import torch
 from torch import Tensor
 
-from convexgraph.layers.plan import SolveError
-from convexgraph.problems.active import ActiveProblem
+from convexgraph.problems.active import DEPENDENT, ActiveProblem
 from convexgraph.problems.batched import diagonal, leading, left_product, right_product
+from convexgraph.problems.errors import SolveError
 from convexgraph.problems.whitened import Whitening
 
-_DEPENDENT = 1e-10
 _CONE_TOLERANCE = 1e-8
 
 
@@ -25,7 +24,7 @@ def kkt_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tenso
     whitening = Whitening(hessian)
     rows, lengths = whitening.rows(active.rows * free.unsqueeze(1))
     whitened = whitening.gradient(cotangent * free)
-    on_rows = left_product(whitened, torch.linalg.pinv(rows, rtol=_DEPENDENT))
+    on_rows = left_product(whitened, torch.linalg.pinv(rows, rtol=DEPENDENT))
     direction = whitening.step(whitened - left_product(on_rows, rows))
     on_rows = on_rows / lengths
     rest = cotangent - left_product(direction, active.hessian) - left_product(on_rows, active.rows)
@@ -34,8 +33,6 @@ def kkt_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tenso
 
 def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Solve the active problem with a CvxpyLayer, and take that layer's own backward pass."""
-    from convexgraph.problems.cone import cone_layer
-
     bounds, used = leading(active.sides != 0)
     sides = active.sides.gather(1, bounds) * used
     bound_rows = torch.nn.functional.one_hot(bounds, cotangent.shape[1]) * sides.unsqueeze(2)
@@ -45,6 +42,28 @@ def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tens
     size = whitened.norm(dim=1, keepdim=True).clamp_min(1e-300)
     whitened = whitened / size
 
+    on_linear, on_limits, error = _layer_backward(rows, whitened)
+    if not error <= _CONE_TOLERANCE:
+        # Rows that depend on each other cannot all hold the solution. A basis of them can.
+        left, singular, right = torch.linalg.svd(rows, full_matrices=False)
+        kept = singular > DEPENDENT * singular[:, :1]
+        on_linear, on_basis, error = _layer_backward(right * kept.unsqueeze(2), whitened)
+        on_limits = right_product(left, (on_basis / singular).where(kept, 0.0))
+    if not error <= _CONE_TOLERANCE:
+        raise SolveError(
+            f'the cone layer\'s adjoint misses its own equations by {error:.1e}: use gradient="kkt"'
+        )
+    on_rows, on_bounds = (size * on_limits / lengths).split(
+        [active.rows.shape[1], sides.shape[1]], 1
+    )
+    on_bounds = torch.zeros_like(cotangent).scatter_(1, bounds, on_bounds * sides)
+    return whitening.step(-size * on_linear) * (active.sides == 0), on_rows, on_bounds
+
+
+def _layer_backward(rows: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor, float]:
+    """The gradients in q and b of min ½|v|² + q'v subject to Gv ≤ b, and how wrong they are."""
+    from convexgraph.problems.cone import cone_layer
+
     # The derivative does not depend on how large the positive multipliers are. This linear term
     # makes them all 1, so that the back end cannot mistake a weakly held row for an inactive one.
     linear = -rows.sum(1)
@@ -52,17 +71,7 @@ def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tens
     batch, count, variables = rows.shape
     with cone_layer(batch, variables, count) as layer, torch.enable_grad():
         solution, _ = layer(linear.requires_grad_(), rows, limits.requires_grad_())
-        on_linear, on_limits = torch.autograd.grad(solution, (linear, limits), whitened)
+        on_linear, on_limits = torch.autograd.grad(solution, (linear, limits), cotangent)
     # cvxpylayers reports no status, so its answer is put back into the system.
-    errors = [right_product(rows, on_linear), whitened + on_linear - left_product(on_limits, rows)]
-    error = float(torch.cat(errors, dim=1).abs().max())
-    if not error <= _CONE_TOLERANCE:
-        raise SolveError(
-            f"the cone layer's adjoint misses its own equations by {error:.1e}, as it can when "
-            'active rows almost depend on each other: use gradient="kkt"'
-        )
-    on_rows, on_bounds = (size * on_limits / lengths).split(
-        [active.rows.shape[1], sides.shape[1]], 1
-    )
-    on_bounds = torch.zeros_like(cotangent).scatter_(1, bounds, on_bounds * sides)
-    return whitening.step(-size * on_linear) * (active.sides == 0), on_rows, on_bounds
+    errors = [right_product(rows, on_linear), cotangent + on_linear - left_product(on_limits, rows)]
+    return on_linear, on_limits, float(torch.cat(errors, dim=1).abs().max())

@@ -1,167 +1,239 @@
 """One step of model predictive control as a differentiable layer."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from convexgraph.checks import check_count, check_finite
-from convexgraph.data import History, Layout, common_dtype
+from convexgraph.checks import Quantity, check_choice, check_count, hold
+from convexgraph.data import History, Layout, common_dtype, given_tensors
 from convexgraph.layers.implicit import ADJOINTS, attach_gradients
-from convexgraph.layers.plan import Duals, Plan, SolveError, describe_rows, row_names, statuses
-from convexgraph.nn import ICGRNN
-from convexgraph.problems.assembly import assemble, split_bounds
+from convexgraph.layers.plan import (
+    Duals,
+    Plan,
+    describe_rows,
+    flat_duals,
+    row_names,
+    statuses,
+)
+from convexgraph.problems.analysis import Analysis, analyse
+from convexgraph.problems.assembly import Predictor, assemble, curvature_of
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.costs import Cost, Quantity, hold
-from convexgraph.solvers import SOLVERS, Solver, Status
+from convexgraph.problems.costs import Cost
+from convexgraph.problems.dynamics import Network
+from convexgraph.problems.errors import SolveError
+from convexgraph.problems.limits import ROW_LIMITS, Limits, read_limits
+from convexgraph.problems.point import Point
+from convexgraph.solvers import SOLVERS, Newton, Solution, Solver, Status
 
-MAX_SIZE = 8000
+if TYPE_CHECKING:
+    from convexgraph.problems.export.program import Program
+    from convexgraph.problems.export.readings import Lift
+
 # Rows are solved together in groups whose dense matrices have about this many entries each.
 _GROUP_ENTRIES = 2**21
+_LIMITS = ("lower", "upper", *ROW_LIMITS)
 
 
 class MPCLayer(nn.Module):
     """Finds the controls that minimise a cost under a model, and differentiates the answer.
 
-        minimise cost(x, u)   subject to   x = model(layout, past, u),  lower ≤ u ≤ upper
+        minimise cost(x, u)   subject to   x = model(layout, past, u)  and the hard limits
 
-    The solve always runs in float64. The layer keeps no state between calls.
+    The solve always runs in float64. The layer keeps no state between calls. Limits are numbers or
+    tensors that broadcast to `(..., horizon, nodes)`, and an infinite entry is no limit.
 
     Args:
+        model: an `ICGRNN`, a `LinearModel`, or any twice-differentiable torch function or module
+            from `(layout, past, controls)` to readings.
         cost: a sum of terms. It may be left out here and passed in each call.
         horizon: the number of steps to plan.
-        bounds: `(lower, upper)`: numbers, tensors that broadcast to `(..., horizon, m)`, or None
-            for no bound. By default, the range of controls that the model was trained on.
+        bounds: `(lower, upper)` on the controls, with None for no bound. By default, the range of
+            controls that the model was trained on, if it knows one.
+        floor: the least value of each reading.
+        ceiling: the greatest value of each reading.
+        budget: the greatest sum of the controls in a step, `(..., horizon, 1)`.
+        rate: the greatest change of each control in a step, from the last one of the history on.
         solver: `"newton"`, `"cone"`, `"adam"`, or a `Newton`, `Cone` or `Adam` with settings.
         gradient: `"cone"`, the adjoint of a CvxpyLayer, or `"kkt"`, a native linear solve.
-        on_failure: `"raise"` raises `SolveError` if a row does not converge. `"mask"` returns its
+        on_failure: `"raise"` raises `SolveError` if a row is not solved. `"mask"` returns its
             last iterate with `ok` false, and lets no gradient through it.
     """
 
-    lower: Quantity | None
-    upper: Quantity | None
-
     def __init__(
         self,
-        model: ICGRNN,
+        model: Predictor,
         cost: Cost | None = None,
         *,
         horizon: int = 10,
         bounds: tuple[Any, Any] | None = None,
+        floor: Quantity | None = None,
+        ceiling: Quantity | None = None,
+        budget: Quantity | None = None,
+        rate: Quantity | None = None,
         solver: str | Solver = "newton",
         gradient: Literal["cone", "kkt"] = "cone",
         on_failure: Literal["raise", "mask"] = "raise",
     ) -> None:
         super().__init__()
-        if not isinstance(model, ICGRNN):
-            raise TypeError(f"model must be an ICGRNN, not a {type(model).__name__}")
+        if not callable(model) or isinstance(model, Cost | type):
+            raise TypeError(
+                "model must be an ICGRNN, a LinearModel or a function of layout, past and "
+                f"controls, not {model!r:.60}"
+            )
         check_count("horizon", horizon)
-        _check_choice("gradient", gradient, ADJOINTS)
-        _check_choice("on_failure", on_failure, ("raise", "mask"))
+        check_choice("gradient", gradient, ADJOINTS)
+        check_choice("on_failure", on_failure, ("raise", "mask"))
         if isinstance(solver, type) or not isinstance(solver, Solver):
-            _check_choice("solver", solver, SOLVERS)
+            check_choice("solver", solver, SOLVERS)
             solver = SOLVERS[str(solver)]()
         self.model, self.cost = model, None if cost is None else _checked(cost)
         self.horizon, self.solver = int(horizon), solver
         self.gradient, self.on_failure = gradient, on_failure
-        limits = (None, None) if bounds is None else split_bounds(bounds)
-        for name, limit in zip(("lower", "upper"), limits, strict=True):
-            hold(self, name, limit)
+        limits = read_limits(bounds, floor=floor, ceiling=ceiling, budget=budget, rate=rate)
+        for name in _LIMITS:
+            hold(self, name, limits.get(name))
 
     def forward(
         self,
-        layout: Layout,
+        layout: Layout | None,
         past: History,
         reference: Quantity | None = None,
         *,
         cost: Cost | None = None,
         bounds: tuple[Any, Any] | None = None,
+        floor: Quantity | None = None,
+        ceiling: Quantity | None = None,
+        budget: Quantity | None = None,
+        rate: Quantity | None = None,
         warm_start: Plan | Tensor | None = None,
     ) -> Plan:
         """Plan from the end of `past`. The batch axes of all arguments broadcast.
 
+        A cost or a limit given here replaces the layer's own in this call.
+
         Args:
             reference: the readings to aim for; it broadcasts to `(..., horizon, n)`.
-            cost: replaces the layer's cost in this call.
-            bounds: replace the layer's bounds in this call.
             warm_start: a plan, or controls, to start from. In a loop, pass `plan.shifted()`.
         """
-        if isinstance(layout, Layout):
-            _check_size(self.horizon, layout)
-        rollout = self.model.condition(layout, past, dtype=torch.float64)
-        if isinstance(warm_start, Plan):
-            warm_start = warm_start.controls
-        problem, start, batch = assemble(
-            rollout,
-            self.horizon,
-            _checked(self.cost if cost is None else cost),
-            reference,
-            self._bounds() if bounds is None else split_bounds(bounds),
-            trained_range=self.model.scales.control_range,
-            start=warm_start,
-        )
-        for name, parameter in self.model.named_parameters():
-            check_finite(f"the model's {name}", parameter)
-        names = row_names(batch)
-        width = self.horizon * max(layout.n_sensors, layout.n_actuators)
-        group = max(1, _GROUP_ENTRIES // max(width**2, problem.units.count))
-        parts = []
+        settings = self._settings(cost, bounds, floor, ceiling, budget, rate)
+        problem, start, batch = self._assemble(layout, past, reference, *settings, warm_start)
+        names, group, parts = row_names(batch), _group_size(problem, past), []
         for first in range(0, len(problem) or 1, group):
             rows = slice(first, first + group)
             part = problem if len(problem) <= group else problem.select(rows)
             parts.append(self._solve(part, None if start is None else start[rows], names[rows]))
-        controls, states, value, duals, status, residual, iterations = map(
-            torch.cat, zip(*parts, strict=True)
-        )
+        status, iterations, value, residual, gap, *series = map(torch.cat, zip(*parts, strict=True))
 
-        given = [*layout.tensors().values(), *past.tensors().values(), reference]
+        given = [*given_tensors(layout, past).values(), reference]
         dtype = common_dtype(*(tensor for tensor in given if isinstance(tensor, Tensor)))
-        controls, states, duals = (
+        controls, states, *duals = (
             flat.reshape(*batch, self.horizon, flat.shape[1] // self.horizon).to(dtype)
-            for flat in (controls, states, duals)
+            for flat in series
         )
         return Plan(
             controls,
             states,
             value.view(batch).to(dtype),
-            Duals((-duals).relu(), duals.relu()),
-            (status == Status.LOCAL_OPTIMUM).view(batch),
+            Duals(*duals),
+            (status <= Status.LOCAL_OPTIMUM).view(batch),
             statuses(status, batch),
             residual.view(batch).to(dtype),
+            gap.view(batch).to(dtype),
             iterations.view(batch),
         )
+
+    def explain(self, **changes: Any) -> Analysis:
+        """Say whether the problem is convex, and if not, which terms and limits break that.
+
+        Args:
+            changes: a cost or limits, as in a call.
+        """
+        return analyse(curvature_of(self.model), *self._settings(**changes))
+
+    def problem(
+        self,
+        layout: Layout | None,
+        past: History,
+        reference: Quantity | None = None,
+        *,
+        lift: "Lift" = "active",
+        at: Plan | Tensor | None = None,
+        **changes: Any,
+    ) -> "Program":
+        """This step as a convex CVXPY problem, to solve, extend and differentiate yourself.
+
+        Args:
+            lift: the units that get an epigraph variable, while the others follow their tangents:
+                `"none"`, `"active"` (those on their kinks), a number (those nearest), or `"all"`.
+            at: the plan or the controls to linearise at; by default, where `"newton"` ends.
+            changes: a cost or limits, as in a call.
+        """
+        from convexgraph.problems.export.program import build
+
+        cost, limits = self._settings(**changes)
+        problem, point, batch = self._assemble(layout, past, reference, cost, limits, at)
+        if not len(problem):
+            raise ValueError(f"the batch has shape {tuple(batch)}: a cone problem needs a row")
+        if point is None:
+            with torch.inference_mode():
+                solution = Newton().solve(problem.map(lambda tensor, _: tensor), None)
+            point = problem.controls(solution.point.variables).clone()
+        return build(problem, cost, point, lift, batched=bool(batch))
 
     def extra_repr(self) -> str:
         return f"horizon={self.horizon}, solver={self.solver}, gradient={self.gradient!r}"
 
-    def _bounds(self) -> tuple[Quantity, Quantity]:
-        if self.lower is None or self.upper is None:
-            lower, upper = self.model.scales.control_range
-            return lower, upper
-        return self.lower, self.upper
+    def _settings(
+        self,
+        cost: Cost | None = None,
+        bounds: Any = None,
+        floor: Any = None,
+        ceiling: Any = None,
+        budget: Any = None,
+        rate: Any = None,
+    ) -> tuple[Cost, Limits]:
+        own = {name: limit for name in _LIMITS if (limit := getattr(self, name)) is not None}
+        given = read_limits(bounds, floor=floor, ceiling=ceiling, budget=budget, rate=rate)
+        return _checked(self.cost if cost is None else cost), own | given
+
+    def _assemble(
+        self,
+        layout: Layout | None,
+        past: History,
+        reference: Quantity | None,
+        cost: Cost,
+        limits: Limits,
+        start: Plan | Tensor | None,
+    ) -> tuple[ControlProblem, Tensor | None, torch.Size]:
+        controls = start.controls if isinstance(start, Plan) else start
+        return assemble(self.model, layout, past, self.horizon, cost, reference, limits, controls)
 
     def _solve(
         self, problem: ControlProblem, start: Tensor | None, names: list[str]
     ) -> list[Tensor]:
-        if len(problem) == 0:
-            # Nothing to solve, but the empty outputs still belong to the autograd graph.
-            start = problem.centre
-            states = problem.units.evaluate(start)[0]
-            cost, counts = problem.cost(states, start), start.new_empty(0, dtype=torch.long)
-            return [start + cost.unsqueeze(1), states, cost, start, counts, cost.detach(), counts]
         with torch.inference_mode():
-            solution = self.solver.solve(problem, start)
-        failed = (solution.status != Status.LOCAL_OPTIMUM) & (solution.status != Status.APPROXIMATE)
+            if len(problem):
+                solution = self.solver.solve(problem, start)
+            else:
+                point = Point.at(problem, problem.centre)
+                counts = point.cost.long()
+                solution = Solution(point, counts, point.cost, point.cost, counts)
+        failed = solution.status > Status.APPROXIMATE
         if self.on_failure == "raise" and failed.any():
             raise SolveError(describe_rows(solution, failed, names))
-        outputs = attach_gradients(problem, solution, self.gradient, names)
-        return [
-            *outputs,
-            solution.point.bounds,
-            solution.status,
-            solution.residual,
-            solution.iterations,
-        ]
+        controls, states, cost = attach_gradients(problem, solution, self.gradient, names)
+        scalars = [solution.status, solution.iterations, cost, solution.residual, solution.gap]
+        return [*scalars, controls, states, *flat_duals(problem, solution.point)]
+
+
+def _group_size(problem: ControlProblem, past: History) -> int:
+    if problem.opaque:
+        # A user's function sees the whole batch in each call.
+        return max(1, len(problem))
+    size, readings = problem.lower.shape[1], problem.steps * past.states.shape[-1]
+    units = problem.dynamics.units.count if isinstance(problem.dynamics, Network) else 0
+    return max(1, _GROUP_ENTRIES // max(size * max(size, readings, len(problem.hinges)), units))
 
 
 def _checked(cost: Any) -> Cost:
@@ -170,17 +242,3 @@ def _checked(cost: Any) -> Cost:
     if not isinstance(cost, Cost):
         raise TypeError(f"cost must be a sum of terms such as Tracking(), not {cost!r:.60}")
     return cost
-
-
-def _check_choice(name: str, value: Any, choices: Any) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r}: choose from {', '.join(map(repr, choices))}")
-
-
-def _check_size(horizon: int, layout: Layout) -> None:
-    nodes = max(layout.n_sensors, layout.n_actuators)
-    if horizon * nodes > MAX_SIZE:
-        raise ValueError(
-            f"horizon {horizon} with {nodes} nodes needs dense matrices of side {horizon * nodes}, "
-            f"and the limit is {MAX_SIZE}: shorten the horizon"
-        )

@@ -7,22 +7,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.point import Point
 from convexgraph.solvers import Solution, Status
-
-
-class SolveError(RuntimeError):
-    """A batch row was not solved, or a gradient was asked for that does not exist."""
 
 
 @dataclass(frozen=True, eq=False)
 class Duals:
-    """Non-negative multipliers of the bounds, `(..., horizon, m)`. They carry no gradient.
+    """The hard limits' non-negative multipliers, 0 where there is none. They have no gradient.
 
-    The optimal cost's derivative is `lower` in the lower bound, and `-upper` in the upper bound.
+    The optimal cost's derivative is plus the multiplier in `lower` and `floor`, and minus it in
+    the others.
+
+    Attributes:
+        lower: `(..., horizon, m)`, as are `upper` and `rate`.
+        floor: `(..., horizon, n)`, as is `ceiling`.
+        budget: `(..., horizon, 1)`.
     """
 
     lower: Tensor
     upper: Tensor
+    floor: Tensor
+    ceiling: Tensor
+    budget: Tensor
+    rate: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +41,11 @@ class Plan:
         controls: `(..., horizon, m)`, within the bounds. Differentiable.
         states: the readings that the model predicts for them, `(..., horizon, n)`. Differentiable.
         cost: the cost of both, `(...)`. Differentiable.
-        ok: whether the KKT conditions hold, `(...)`.
+        ok: whether the row is at an optimum, global or local, `(...)`.
         status: a `Status`, or for a batch, a NumPy array of them.
         residual: the largest relative violation of a KKT condition on the true rollout, `(...)`.
+        gap: how far the cost can be above the global optimum, relative to its size, `(...)`. It is
+            NaN if the problem is not convex, and infinite if the plan breaks a limit.
         iterations: how many the solver took, `(...)`.
     """
 
@@ -46,12 +56,30 @@ class Plan:
     ok: Tensor
     status: Any
     residual: Tensor
+    gap: Tensor
     iterations: Tensor
 
     def shifted(self) -> Tensor:
         """The controls one step on, with the last one repeated: a warm start for the next step."""
         controls = self.controls.detach()
         return torch.cat([controls[..., 1:, :], controls[..., -1:, :]], dim=-2)
+
+
+def flat_duals(problem: ControlProblem, point: Point) -> list[Tensor]:
+    """The fields of `Duals`, each as `(batch, steps · nodes)`."""
+    bounds, readings = problem.controls(point.bounds), torch.zeros_like(point.states)
+    found = {
+        "lower": (-bounds).relu(),
+        "upper": bounds.relu(),
+        "floor": readings,
+        "ceiling": readings.clone(),
+        "budget": bounds.new_zeros(len(bounds), problem.steps),
+        "rate": torch.zeros_like(bounds),
+    }
+    for block, multipliers in problem.hinges.split(point.hinges):
+        if block.kind == "hard":
+            found[block.name] = found[block.name] + multipliers
+    return list(found.values())
 
 
 def statuses(codes: Tensor, batch: torch.Size) -> Any:
@@ -66,7 +94,7 @@ def describe_rows(solution: Solution, failed: Tensor, names: list[str]) -> str:
     return (
         f"{names[row]} ended as {status} after {int(solution.iterations[row])} iterations, with "
         f"residual {float(solution.residual[row]):.1e}"
-        f"{f' (and {others} more did not converge)' if others else ''}: {status.explanation}"
+        f"{f' (and {others} more failed)' if others else ''}: {status.explanation}"
     )
 
 

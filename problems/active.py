@@ -1,9 +1,10 @@
-"""The local problem at an optimum, cut down to its active rows. Both gradient paths start here.
+"""The local problem at an optimum, cut down to its active rows.
 
     minimise ½ d'Kd + g'd   subject to   Ad + c ≤ 0 and the active bounds
 
-K is the Hessian H plus a penalty on the active rows and bounds. That leaves the solution and its
-derivatives as they are, and makes K definite wherever the optimum is unique.
+K is the exact Hessian H plus a penalty on the active rows and bounds. That leaves the solution and
+its derivatives as they are, and makes K definite wherever the optimum is a strict minimum. Both
+gradient paths start here, and so does the check that a stationary point is a minimum.
 """
 
 from dataclasses import dataclass
@@ -11,11 +12,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convexgraph.nn.pieces import Piece
-from convexgraph.problems.batched import diagonal, leading, left_product, positive, take_rows
+from convexgraph.problems.batched import diagonal, leading, left_product, take_rows
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.local import LEAST_CURVATURE, Linearisation, localise
+from convexgraph.problems.definite import Scaled, least_penalty
+from convexgraph.problems.linearisation import Linearisation
+from convexgraph.problems.local import LEAST_CURVATURE, localise
 from convexgraph.problems.point import Point
+
+# Rows count as dependent below this singular value, and curvature as negative below this.
+DEPENDENT = 1e-10
+_NEGATIVE = -1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,18 +31,22 @@ class ActiveProblem:
     Attributes:
         hessian: K, `(batch, size, size)`, made definite along `flat` too.
         rows: A, `(batch, count, size)`, padded with zero rows.
-        index: each row's place among the local problem's rows.
-        sides: 1 for a control held at its upper bound, -1 at its lower bound, and else 0.
-        flat: orthonormal directions along which the cost stays optimal, padded with zero columns.
-        stretch: the factors from the controls to the coordinates of `flat`.
+        index: each row's place among the hinges and then the `held_units`.
+        sides: 1 for a variable held at its upper bound, -1 at its lower bound, and else 0.
+        jacobian: that of the readings.
+        flat: orthonormal directions in which the cost does not rise, padded with zero columns.
+        stretch: the factors from the variables to the coordinates of `flat`.
+        descent: a direction of negative curvature that keeps the active rows, or else zeros.
     """
 
     hessian: Tensor
     rows: Tensor
     index: Tensor
     sides: Tensor
+    jacobian: Tensor
     flat: Tensor
     stretch: Tensor
+    descent: Tensor
 
     def moves_freely(self, cotangent: Tensor) -> Tensor:
         """Whether cotangent'u differs between equally good optima, `(batch,)`."""
@@ -44,29 +54,61 @@ class ActiveProblem:
         return left_product(cotangent, self.flat).norm(dim=1) > 1e-5 * cotangent.norm(dim=1)
 
 
-def active_problem(
-    problem: ControlProblem, point: Point, piece: Piece, pinned: Tensor
-) -> tuple[ActiveProblem, Tensor]:
-    """The active problem at the optimum `point`, and the units that it lifts."""
-    lifted, held = leading(point.kinks != 0)
-    linearisation, zeros = Linearisation.of(problem, piece), torch.zeros_like(point.controls)
-    local, _ = localise(problem, point, piece, linearisation, zeros, lifted, held.double())
-    on_corner = (point.hinges > 0) & (point.hinges < problem.hinge_weights)
+def held_units(point: Point) -> tuple[Tensor, Tensor]:
+    """The indices of the units on their kinks, and which of them are not padding."""
+    return leading(point.kinks != 0)
+
+
+def active_sides(problem: ControlProblem, point: Point) -> Tensor:
+    """See `ActiveProblem.sides`."""
+    fixed = (problem.lower == problem.upper) & (point.bounds == 0)
+    return point.bounds.sign() - fixed.double()
+
+
+def active_problem(problem: ControlProblem, point: Point) -> ActiveProblem:
+    """The active problem at the stationary `point`."""
+    piece, (lifted, held), hinges = point.piece(problem), held_units(point), problem.hinges
+    linearisation, sides = Linearisation.of(problem, point, piece), active_sides(problem, point)
+    local, _ = localise(problem, point, piece, linearisation, 0 * sides, lifted, held.double())
+    hessian, pushing = local.hessian(), point.hinges > 0
+    if (pushing & hinges.squared).any():
+        index, used = leading(pushing & hinges.squared)
+        rows, weights = take_rows(local.rows, index), 2 * hinges.weight.gather(1, index) * used
+        hessian.baddbmm_((rows * weights.unsqueeze(2)).mT, rows)
+    on_corner = pushing & (point.hinges < hinges.caps) & ~hinges.squared
     index, used = leading(torch.cat([on_corner, held], dim=1))
     rows = take_rows(local.rows, index) * used.unsqueeze(2)
 
-    # Flatness is judged with H scaled to a unit diagonal, so uneven weights do not count as flat.
-    stiffness = positive(local.hessian_diagonal, 1.0)
-    root = stiffness.sqrt().unsqueeze(1)
-    directions = torch.nn.functional.normalize(rows / root, dim=2, eps=1e-300)
-    scaled = (local.hessian() / (root * root.mT)).baddbmm_(directions.mT, directions)
-    diagonal(scaled).add_(pinned)
-    flat = scaled[:, :, :0]
-    if ((local.curvature <= LEAST_CURVATURE * stiffness) & ~pinned).any():
-        eigenvalues, eigenvectors = torch.linalg.eigh(scaled)
-        flat = eigenvectors * (eigenvalues <= LEAST_CURVATURE).unsqueeze(1)
-        scaled.baddbmm_(flat, flat.mT)
-    sides = torch.where(point.bounds > 0, 1.0, -1.0).double() * pinned
+    scaled, pinned = Scaled.of(hessian, rows, problem.scale), sides != 0
+    penalty = scaled.rows.mT @ scaled.rows
+    diagonal(penalty).add_(pinned)
+    weight, strict = least_penalty(scaled.hessian, penalty, 100 * LEAST_CURVATURE)
+    matrix = scaled.hessian.addcmul(penalty, weight.view(-1, 1, 1))
+    flat, descent = matrix[:, :, :0], torch.zeros_like(sides)
+    if not strict.all():
+        exact, flat, descent = _by_eigenvalues(scaled, pinned)
+        matrix = matrix.where(strict.view(-1, 1, 1), exact)
     return ActiveProblem(
-        scaled * (root * root.mT), rows, index, sides, flat, root.squeeze(1)
-    ), lifted
+        scaled.restore(matrix),
+        rows,
+        index,
+        sides,
+        linearisation.jacobian,
+        flat,
+        scaled.stretch,
+        descent / scaled.stretch,
+    )
+
+
+def _by_eigenvalues(scaled: Scaled, pinned: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """K, the flat directions and a descent direction, from H on the space that the rows leave."""
+    _, singular, right = torch.linalg.svd(scaled.rows * ~pinned.unsqueeze(1), full_matrices=False)
+    basis = right * (singular > DEPENDENT).unsqueeze(2)
+    blocked = basis.mT @ basis + torch.diag_embed(pinned.double())
+    allowed = torch.diag_embed(torch.ones_like(scaled.stretch)) - blocked
+    values, vectors = torch.linalg.eigh(allowed @ scaled.hessian @ allowed + blocked)
+    flat = vectors * (values <= LEAST_CURVATURE).unsqueeze(1)
+    matrix = scaled.hessian.baddbmm(flat * (1 - values).unsqueeze(1), flat.mT)
+    weight, _ = least_penalty(matrix, blocked, LEAST_CURVATURE / 2, (1, 1e2, 1e4, 1e6, 1e8))
+    matrix = matrix.addcmul(blocked, 2 * weight.view(-1, 1, 1))
+    return matrix, flat, vectors[:, :, 0] * (values[:, :1] < _NEGATIVE)

@@ -1,136 +1,152 @@
 """From what a user passes to a checked, flat `ControlProblem`."""
 
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
-from convexgraph.checks import broadcast_batches, check_devices, check_finite, first_index
-from convexgraph.nn.rollout import Rollout
-from convexgraph.problems.control import ControlProblem, Penalty
-from convexgraph.problems.costs import Cost, Kind, Quantity, check_weight, quantity
+from convexgraph.checks import check_devices, check_finite
+from convexgraph.data import History, Layout, check_history
+from convexgraph.nn import Curvature, Model
+from convexgraph.problems.analysis import analyse
+from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.costs import Cost
+from convexgraph.problems.dynamics import Dynamics, Network, Opaque
+from convexgraph.problems.limits import Limits, check_limits, title
+from convexgraph.problems.opaque import RowFunction, in_double
+from convexgraph.problems.reader import Reader
+from convexgraph.problems.terms import hinge_part, read_terms, smooth_part
+
+MAX_SIZE = 8000
+# A `Model`, or any function from layout, history and future controls to readings.
+Predictor = Callable[[Any, History, Tensor], Tensor]
+_NODES = {"floor": "sensor", "ceiling": "sensor", "budget": "total"}
 
 
-def split_bounds(bounds: Any) -> tuple[Quantity, Quantity]:
-    """Read `(lower, upper)`, where None stands for no bound."""
-    if not isinstance(bounds, Sequence) or len(bounds) != 2:
-        raise TypeError(f"bounds must be a pair (lower, upper), not {bounds!r:.60}")
-    lower = -torch.inf if bounds[0] is None else quantity("the lower bound", bounds[0])
-    upper = torch.inf if bounds[1] is None else quantity("the upper bound", bounds[1])
-    if isinstance(lower, float) and isinstance(upper, float):
-        _check_bounds(*torch.tensor([lower, upper], dtype=torch.float64))
-    return lower, upper
+def curvature_of(model: Predictor) -> Curvature:
+    return model.curvature if isinstance(model, Model) else Curvature.UNKNOWN
 
 
 def assemble(
-    rollout: Rollout,
+    model: Predictor,
+    layout: Layout | None,
+    past: History,
     steps: int,
     cost: Cost,
     reference: Any,
-    bounds: tuple[Quantity, Quantity],
-    *,
-    trained_range: Tensor,
+    limits: Limits,
     start: Any,
 ) -> tuple[ControlProblem, Tensor | None, torch.Size]:
     """Return the problem, the warm start within the bounds, and the batch shape that was flattened.
 
     Args:
-        rollout: in float64.
-        trained_range: the least and the greatest control that the model has seen. The problem's
-            centre is the middle of the part of this range that the bounds allow.
         start: the controls of a warm start, or None.
     """
-    reader = _Reader(rollout, steps)
-    terms: dict[Kind, list[tuple[Tensor, Tensor]]] = {kind: [] for kind in get_args(Kind)}
-    for kind, name, weight, target_name, target in cost.terms():
-        node = "actuator" if kind == "effort" else "sensor"
-        if target is None:
-            if reference is None:
-                raise ValueError(f"{target_name} is missing: pass a reference in the call")
-            target_name, target = "reference", reference
-        weight, target = reader.read(name, weight, node), reader.read(target_name, target, node)
-        check_weight(name, weight)
-        terms[kind].append((weight, target))
-    lower = reader.read("the lower bound", bounds[0], "actuator", allow_infinite=True)
-    upper = reader.read("the upper bound", bounds[1], "actuator", allow_infinite=True)
-    given = None if start is None else reader.read("warm_start", start, "actuator")
-    batch = broadcast_batches(reader.batches)
-    _check_bounds(lower, upper)
+    _check_size(steps, layout, past)
+    rollout, known = None, None
+    if isinstance(model, Model):
+        rollout, known = model.condition(layout, past, dtype=torch.float64), model.control_range
+    batch = check_history(layout, past) if rollout is None else rollout.batch_shape
+    for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
+        check_devices({"the history": past.states, f"the model's {name}": parameter})
+        check_finite(f"the model's {name}", parameter)
 
-    def flat(tensor: Tensor, nodes: int) -> Tensor:
-        return tensor.expand(*batch, steps, nodes).reshape(batch.numel(), steps * nodes)
+    reader = Reader(layout, past, steps, batch)
+    last = functional.pad(past.controls[..., -1:, :].double(), (0, 0, 0, steps - 1))
+    given = read_terms(reader, cost, reference, last)
+    box = (-torch.inf, torch.inf) if known is None else known
+    read = {
+        name: reader.read(title(name), value, _NODES.get(name, "actuator"), allow_infinite=True)
+        for name, value in ({"lower": box[0], "upper": box[1]} | limits).items()
+    }
+    start = None if start is None else reader.read("warm_start", start, "actuator")
+    batch = reader.batch
+    bounds = {side: reader.padded(read[side], "actuator") for side in ("lower", "upper")}
+    check_limits(read | bounds)
 
-    def penalty(kind: Kind, nodes: int) -> Penalty:
-        if not terms[kind]:
-            return Penalty(*[rollout.initial.new_empty(batch.numel(), 0, steps * nodes)] * 2)
-        columns = zip(*terms[kind], strict=True)
-        return Penalty(*(torch.stack([flat(t, nodes) for t in column], 1) for column in columns))
-
-    def flat_weight(tensor: Tensor, rank: int) -> Tensor:
-        if tensor.ndim == rank:
-            return tensor
-        core = tensor.shape[-rank:]
-        if tensor.shape[:-rank].numel() == 1:
-            return tensor.reshape(core)
-        return tensor.expand(*batch, *core).reshape(batch.numel(), *core)
-
-    n, m = rollout.n_sensors, rollout.n_actuators
+    dynamics: Dynamics
+    if rollout is None:
+        dynamics = Opaque(_bind(model, layout, past, reader))
+    else:
+        dynamics = Network(rollout.map(reader.flat_batch), steps)
+    hinges, peaks = hinge_part(reader, given, read, last, dynamics.curvature)
     # Cloned, so that a later change in place cannot reach a backward pass that is still to come.
-    lower, upper = flat(lower, m).clone(), flat(upper, m).clone()
-    low, high = trained_range.double()
-    problem = ControlProblem(
-        rollout.map(flat_weight),
-        steps,
-        penalty("tracking", n),
-        penalty("shortfall", n),
-        penalty("effort", m),
-        lower,
-        upper,
-        scale=(high - low).expand_as(lower),
-        centre=(low.clamp(lower, upper) + high.clamp(lower, upper)).detach() / 2,
+    lower, upper = (reader.flat(bound, "actuator").clone() for bound in bounds.values())
+    with torch.no_grad():
+        low, high = _usual_range(lower, upper, past, reader) if known is None else known.double()
+        centre = (low.clamp(lower, upper) + high.clamp(lower, upper)) / 2
+        scale = (high - low).expand_as(lower)
+    start = None if start is None else reader.flat(start, "actuator").clamp(lower, upper).detach()
+    if count := peaks.shape[1]:
+        lower = functional.pad(lower, (0, count), value=-torch.inf)
+        upper = functional.pad(upper, (0, count), value=torch.inf)
+        scale = torch.cat([scale, scale.amax(1, keepdim=True).expand(-1, count)], dim=1)
+    smooth, convex = (
+        smooth_part(reader, cost, given),
+        analyse(dynamics.curvature, cost, read).convex,
     )
-    return problem, None if given is None else flat(given, m).clamp(lower, upper).detach(), batch
+    parts = (smooth, hinges, peaks, lower, upper, scale, centre)
+    return ControlProblem(dynamics, steps, *parts, convex), start, batch
 
 
-class _Reader:
-    """Checks values that must broadcast to `(..., steps, nodes)`, and notes their batch shapes."""
+def _usual_range(
+    lower: Tensor, upper: Tensor, past: History, reader: Reader
+) -> tuple[Tensor, Tensor]:
+    """The bounds. Where one is missing, a range as wide as the past controls were large."""
+    seen = reader.padded(past.controls.double(), "actuator").abs().amax((-2, -1), keepdim=True)
+    width = reader.flat(seen.where(seen > 0, 1.0), "actuator", 1.0)
+    width = (upper - lower).where((upper - lower).isfinite() & (upper > lower), width)
+    low = (-width / 2).minimum(upper - width).maximum(lower)
+    return low, low + width.maximum(1e-9 * low.abs())
 
-    def __init__(self, rollout: Rollout, steps: int) -> None:
-        self.like, self.steps = rollout.initial, steps
-        self.counts = {"sensor": rollout.n_sensors, "actuator": rollout.n_actuators}
-        self.batches = {"layout with history": rollout.batch_shape}
 
-    def read(self, name: str, value: Any, node: str, *, allow_infinite: bool = False) -> Tensor:
-        if isinstance(value, Tensor) and value.ndim:
-            check_devices({"the layout": self.like, name: value})
-        tensor = torch.as_tensor(quantity(name, value), dtype=torch.float64).to(self.like.device)
-        steps, nodes = (1, 1, *tensor.shape)[-2:]
-        if nodes not in (1, self.counts[node]):
+def _bind(model: Predictor, layout: Layout | None, past: History, reader: Reader) -> RowFunction:
+    """`model` as a function of the controls, with its arguments in float64 and one batch shape."""
+
+    def whole(tensor: Any, rank: int) -> Any:
+        if tensor is None:
+            return None
+        tensor = tensor.to(torch.float64 if rank == 2 else torch.bool, copy=True)
+        return tensor.expand(*reader.batch, *tensor.shape[-rank:])
+
+    wanted = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(wanted):
+        states, controls = past.tensors().values()
+        states, controls = reader.padded(states, "sensor"), reader.padded(controls, "actuator")
+        past = History(whole(states, 2), whole(controls, 2))
+        if layout is not None:
+            ranks = {"sensors": 2, "actuators": 2, "sensor_mask": 1, "actuator_mask": 1}
+            layout = replace(layout, **{k: whole(getattr(layout, k), r) for k, r in ranks.items()})
+    function = in_double(model)
+    shape = (*reader.batch, reader.steps, reader.counts["sensor"])
+
+    def predict(controls: Tensor) -> Tensor:
+        readings = function(layout, past, controls)
+        if not isinstance(readings, Tensor) or readings.dtype != torch.float64:
+            found = readings.dtype if isinstance(readings, Tensor) else type(readings).__name__
+            raise TypeError(f"the model returned {found}: compute in its arguments' torch.float64")
+        if readings.shape != shape:
             raise ValueError(
-                f"{name} has {nodes} {node}s but layout has {self.counts[node]}: "
-                f"pass one value for each {node}, or a single number"
+                f"the model returned shape {tuple(readings.shape)} for controls of shape "
+                f"{tuple(controls.shape)}: return {shape}"
             )
-        if steps not in (1, self.steps):
-            raise ValueError(
-                f"{name} has {steps} steps but the horizon is {self.steps}: pass "
-                f"(..., {self.steps}, {node}s), or (..., 1, {node}s) for a batch of constant values"
-            )
-        check_finite(name, tensor, allow_infinite=allow_infinite)
-        while name in self.batches:
-            name = f"another {name}"
-        self.batches[name] = tensor.shape[:-2]
-        return tensor
+        return reader.padded(readings, "sensor")
+
+    rows = torch.arange(reader.batch.numel(), device=reader.like.device)
+    return RowFunction(predict, reader.batch, reader.steps, rows)
 
 
-def _check_bounds(lower: Tensor, upper: Tensor) -> None:
-    check_finite("the lower bound", lower, allow_infinite=True)
-    check_finite("the upper bound", upper, allow_infinite=True)
-    lower, upper = torch.broadcast_tensors(lower, upper)
-    crossed = (lower > upper) | lower.isposinf() | upper.isneginf()
-    if crossed.any():
-        index = first_index(crossed)
+def _check_size(horizon: int, layout: Any, past: Any) -> None:
+    counts = [0]
+    if isinstance(layout, Layout):
+        counts += [layout.n_sensors, layout.n_actuators]
+    if isinstance(past, History):
+        counts += [series.shape[-1] for series in past.tensors().values()]
+    if horizon * (nodes := max(counts)) > MAX_SIZE:
         raise ValueError(
-            f"the bounds cross{f' at index {index}' if index else ''}: no control lies between "
-            f"lower = {lower[index].item():.6g} and upper = {upper[index].item():.6g}"
+            f"horizon {horizon} with {nodes} nodes needs dense matrices of side {horizon * nodes}, "
+            f"and the limit is {MAX_SIZE}: shorten the horizon"
         )

@@ -22,6 +22,17 @@ class Rows:
         parts = (getattr(self, field.name) for field in fields(self))
         return type(self)(*(None if part is None else pick(part) for part in parts))
 
+    def overwritten(self, rows: Tensor, other: Self) -> Self:
+        """This record, with the rows of `other` at the indices `rows`."""
+
+        def put(part: Any, new: Any) -> Any:
+            if isinstance(part, Rows):
+                return part.overwritten(rows, new)
+            return part.index_copy(0, rows, new)
+
+        names = [field.name for field in fields(self)]
+        return type(self)(*(put(getattr(self, name), getattr(other, name)) for name in names))
+
     @classmethod
     def concatenate(cls, records: list[Self]) -> Self:
         """The rows of all `records`, one record after another."""

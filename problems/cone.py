@@ -62,14 +62,10 @@ def cone_layer(
     Run its backward pass inside the `with` block too. The rows and the batch are padded to one of
     a few counts, so that compiled layers are reused as the active set changes.
     """
-    if size * rows > MAX_ENTRIES:
-        raise ValueError(
-            f"a cone problem of {rows} rows and {size} variables has {size * rows:,} entries, and "
-            f'the limit is {MAX_ENTRIES:,}: use solver="newton" and gradient="kkt"'
-        )
-    soft = _padded(hinges, 8) if hinges else 0
-    before, after = soft - hinges, _padded(rows - hinges, 8) - (rows - hinges)
-    spare = _padded(batch, 1) - batch
+    check_entries(rows, size)
+    soft = padded_count(hinges, 8) if hinges else 0
+    before, after = soft - hinges, padded_count(rows - hinges, 8) - (rows - hinges)
+    spare = padded_count(batch, 1) - batch
 
     def solve(linear: Tensor, matrix: Tensor, limits: Tensor, *slacks: Tensor) -> list[Tensor]:
         limits = limits + right_product(matrix, linear)
@@ -93,7 +89,17 @@ def cone_layer(
         yield solve
 
 
-def _padded(count: int, least: int) -> int:
+def check_entries(rows: int, size: int) -> None:
+    """Refuse a dense cone problem that is too large to compile."""
+    if size * rows > MAX_ENTRIES:
+        raise ValueError(
+            f"a cone problem of {rows} rows and {size} variables has {size * rows:,} entries, and "
+            f'the limit is {MAX_ENTRIES:,}: use solver="newton" and gradient="kkt"'
+        )
+
+
+def padded_count(count: int, least: int) -> int:
+    """`count`, rounded up to one of a few sizes that are multiples of `least`."""
     grain = max(least, 2 ** count.bit_length() // 8)
     return max(1, -(-count // grain)) * grain
 

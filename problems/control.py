@@ -1,97 +1,101 @@
 """The control problem, as flat float64 tensors with one batch axis."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from convexgraph.nn.operators import TensorMap
-from convexgraph.nn.pieces import Units
-from convexgraph.nn.rollout import Rollout
-
-
-@dataclass(frozen=True, eq=False)
-class Penalty:
-    """The weights and targets of all terms of one kind, `(batch, terms, size)`."""
-
-    weight: Tensor
-    target: Tensor
-
-    def squares(self, values: Tensor) -> Tensor:
-        """Σ weight · (values - target)², `(batch,)`."""
-        return (self.weight * (values.unsqueeze(1) - self.target).square()).sum((1, 2))
-
-    def slope(self, values: Tensor) -> Tensor:
-        """The gradient of `squares`, `(batch, size)`."""
-        return 2 * (self.weight * (values.unsqueeze(1) - self.target)).sum(1)
-
-    @cached_property
-    def curvature(self) -> Tensor:
-        """The diagonal of its Hessian, `(batch, size)`."""
-        return 2 * self.weight.sum(1)
+from convexgraph.problems.dynamics import Dynamics, Opaque
+from convexgraph.problems.hinges import Hinges
+from convexgraph.problems.smooth import Smooth
 
 
 @dataclass(frozen=True, eq=False)
 class ControlProblem:
-    """Minimise Σ w(x - r)² + Σ w(r - x)₊ + Σ w(u - t)² over lower ≤ u ≤ upper, with x = rollout(u).
+    """Minimise smooth terms and hinges of x = dynamics(u) and u, within bounds and hard limits.
 
-    Controls u are `(batch, steps · m)` and readings x are `(batch, steps · n)`. Each entry of
-    `shortfall` is a hinge; anything about hinges is `(batch, terms · steps · n)`.
+    The variables are the controls `(batch, steps · m)`, and then one level t for each `Peak`, which
+    costs price · (t + 2 Σₖ max(totalₖ - t, 0)). The least of that over t is price · maxₖ totalₖ.
+    Those hinges come last.
 
     Attributes:
-        rollout: its tensors have one batch axis, or none where all rows share them.
-        scale: the size of a large change in each control.
-        centre: where a solve without a warm start begins.
+        peaks: the prices of the levels, `(batch, peaks)`.
+        scale: the size of a large change in each variable.
+        centre: the controls at which a solve without a warm start begins.
+        convex: whether cost and limits are convex in the controls.
     """
 
-    rollout: Rollout
+    dynamics: Dynamics
     steps: int
-    tracking: Penalty
-    shortfall: Penalty
-    effort: Penalty
+    smooth: Smooth
+    hinges: Hinges
+    peaks: Tensor
     lower: Tensor
     upper: Tensor
     scale: Tensor
     centre: Tensor
+    convex: bool
 
     def __len__(self) -> int:
         return len(self.lower)
 
-    @cached_property
-    def units(self) -> Units:
-        return Units(self.rollout, self.steps)
+    @property
+    def curved(self) -> bool:
+        """Whether the Hessian changes from point to point, and may be indefinite."""
+        return self.dynamics.curved or bool(self.smooth.customs)
 
     @property
-    def hinge_weights(self) -> Tensor:
-        return self.shortfall.weight.flatten(1)
+    def opaque(self) -> bool:
+        """Whether it calls a user's function."""
+        return isinstance(self.dynamics, Opaque) or bool(self.smooth.customs)
 
-    def hinges(self, states: Tensor) -> Tensor:
-        """Each hinge's argument r - x."""
-        return (self.shortfall.target - states.unsqueeze(1)).flatten(1)
+    def controls(self, variables: Tensor) -> Tensor:
+        """The controls' part of the last axis."""
+        return variables[..., : self.centre.shape[1]] if self.peaks.shape[1] else variables
 
-    def smooth_cost(self, states: Tensor, controls: Tensor) -> Tensor:
+    def pad(self, tensor: Tensor, axes: int = 1) -> Tensor:
+        """Extend the last `axes` from the controls to all variables, with zeros."""
+        extra = self.peaks.shape[1]
+        return functional.pad(tensor, (0, extra) * axes) if extra else tensor
+
+    def totals(self, controls: Tensor) -> Tensor:
+        """Each `Peak`'s total in each step, `(batch, peaks, steps)`."""
+        rows = self.controls(self.hinges.matrix[..., -self.peaks.shape[1] * self.steps :, :])
+        return (controls.unsqueeze(1) @ rows.mT).view(*self.peaks.shape, self.steps)
+
+    def complete(self, controls: Tensor) -> Tensor:
+        """The variables, with the best levels for these controls."""
+        if not self.peaks.shape[1]:
+            return controls
+        return torch.cat([controls, self.totals(controls).amax(2)], dim=1)
+
+    def smooth_cost(self, states: Tensor, variables: Tensor) -> Tensor:
         """The cost without its hinges, `(batch,)`."""
-        return self.tracking.squares(states) + self.effort.squares(controls)
+        cost = self.smooth.value(states, self.controls(variables))
+        if self.peaks.shape[1]:
+            cost = cost + (self.peaks * variables[:, self.centre.shape[1] :]).sum(1)
+        return cost
 
-    def cost(self, states: Tensor, controls: Tensor) -> Tensor:
-        """The cost, `(batch,)`."""
-        hinges = (self.hinge_weights * self.hinges(states).relu()).sum(1)
-        return self.smooth_cost(states, controls) + hinges
-
-    def state_force(self, states: Tensor, multipliers: Tensor) -> Tensor:
-        """The Lagrangian's gradient in the readings, given the hinges' multipliers."""
-        return self.tracking.slope(states) - multipliers.view(self.shortfall.weight.shape).sum(1)
+    def slopes(
+        self, states: Tensor, variables: Tensor, multipliers: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The Lagrangian's gradients in readings and variables, and the latter's terms' size."""
+        on_states, direct, sizes = self.smooth.slopes(states, self.controls(variables))
+        if self.peaks.shape[1]:
+            direct, sizes = (torch.cat([part, self.peaks], dim=1) for part in (direct, sizes))
+        if not len(self.hinges):
+            return on_states, direct, sizes
+        more = self.hinges.pull(multipliers)
+        return on_states + more[0], direct + more[1], sizes + more[2]
 
     def select(self, rows: Tensor | slice) -> "ControlProblem":
         """The problem of some rows."""
         return self.map(lambda tensor, rank: tensor[rows] if tensor.ndim > rank else tensor)
 
     def map(self, function: TensorMap) -> "ControlProblem":
-        """The same problem with `function` applied to each of its tensors, in a fixed order."""
-        tracking, shortfall, effort = (
-            Penalty(function(penalty.weight, 2), function(penalty.target, 2))
-            for penalty in (self.tracking, self.shortfall, self.effort)
-        )
-        vectors = [function(t, 1) for t in (self.lower, self.upper, self.scale, self.centre)]
-        rollout = self.rollout.map(function)
-        return ControlProblem(rollout, self.steps, tracking, shortfall, effort, *vectors)
+        """The same problem with `function` applied to each of its tensors."""
+        parts = {n: getattr(self, n).map(function) for n in ("dynamics", "smooth", "hinges")}
+        vectors = ("peaks", "lower", "upper", "scale", "centre")
+        return replace(self, **parts | {n: function(getattr(self, n), 1) for n in vectors})

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convexgraph.nn.pieces import Piece
-from convexgraph.problems.batched import Rows, leading, left_product
+from convexgraph.problems.batched import Rows, leading, left_product, right_product
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.local import Linearisation
+from convexgraph.problems.dynamics import Derivatives
+from convexgraph.problems.linearisation import Linearisation
 from convexgraph.problems.point import Point
 
 # Rounding leaves errors of about 1e-15 of each reading and control. Counting this share of them
@@ -23,77 +23,93 @@ class Optimality(Rows):
     """How far a point is from a local optimum.
 
     Attributes:
-        residual: the largest relative violation of a KKT condition, `(batch,)`.
+        imbalance: the largest relative violation of a KKT condition other than a hard limit.
+        violation: the largest relative violation of a hard limit.
         gradient: the Lagrangian's gradient, without the bounds' part.
         bounds: the bounds' multipliers that fit the point best.
         caps: each unit's cap as a hinge, or None in an estimate.
-        forces: for each control, the size of the terms in its gradient, in units of cost.
+        forces: for each variable, the size of the terms in its gradient, in units of cost.
+        sizes: the size of the terms in each hinge's value.
     """
 
-    residual: Tensor
+    imbalance: Tensor
+    violation: Tensor
     gradient: Tensor
     bounds: Tensor
     caps: Tensor | None
     forces: Tensor
+    sizes: Tensor
+
+    @property
+    def residual(self) -> Tensor:
+        return self.imbalance.maximum(self.violation)
 
 
-def assess(problem: ControlProblem, point: Point, piece: Piece, magnitudes: Tensor) -> Optimality:
-    """Check stationarity, complementarity at hinges and kinks, and the kinks' multipliers.
+def assess(
+    problem: ControlProblem, point: Point, piece: Derivatives, linearisation: Linearisation
+) -> Optimality:
+    """Check stationarity, the hard limits, complementarity, and the kinks' multipliers.
 
     Args:
         piece: the piece of `point`.
-        magnitudes: the absolute values of a Jacobian near `point`. They only set the scale.
+        linearisation: one near `point`. It only sets the scale.
     """
-    pushed = problem.state_force(point.states, point.hinges)
-    kinks = point.kinks if point.kinks.count_nonzero() else None
-    pulled, caps = piece.pull_with_caps(pushed, kinks)
-    optimality = _measure(problem, point, pushed, pulled, caps, magnitudes)
+    slopes, kinks = problem.slopes(point.states, point.variables, point.hinges), point.held
+    pulled, caps = piece.pull_with_caps(slopes[0], kinks)
+    optimality = _measure(problem, point, slopes, problem.pad(pulled), caps, linearisation)
     if kinks is None:
         return optimality
     held, used = leading(kinks != 0)
     multipliers = kinks.gather(1, held) * point.across(held)
     excess = multipliers - multipliers.minimum(caps.gather(1, held)).clamp_min(0)
     # A unit's input has no physical unit, so its distance from the kink is already relative.
-    violations = _ratio(excess.abs(), multipliers.abs()).maximum(point.inputs.gather(1, held).abs())
-    return replace(optimality, residual=optimality.residual.maximum((violations * used).amax(1)))
+    errors = _ratio(excess.abs(), multipliers.abs()).maximum(point.inputs.gather(1, held).abs())
+    return replace(optimality, imbalance=optimality.imbalance.maximum((errors * used).amax(1)))
 
 
 def estimate(problem: ControlProblem, point: Point, linearisation: Linearisation) -> Optimality:
     """`assess` from a Jacobian at hand, as exact as that is, for a point with no held unit."""
-    pushed = problem.state_force(point.states, point.hinges)
-    pulled = left_product(pushed, linearisation.jacobian)
-    return _measure(problem, point, pushed, pulled, None, linearisation.magnitudes)
+    slopes = problem.slopes(point.states, point.variables, point.hinges)
+    pulled = left_product(slopes[0], linearisation.jacobian)
+    return _measure(problem, point, slopes, pulled, None, linearisation)
 
 
 def _measure(
     problem: ControlProblem,
     point: Point,
-    pushed: Tensor,
+    slopes: tuple[Tensor, Tensor, Tensor],
     pulled: Tensor,
     caps: Tensor | None,
-    magnitudes: Tensor,
+    linearisation: Linearisation,
 ) -> Optimality:
-    controls, states = point.controls, point.states
-    effort = problem.effort.slope(controls)
-    gradient = pulled + effort
-    blocked = torch.where(gradient > 0, controls <= problem.lower, controls >= problem.upper)
+    variables, magnitudes, smooth = point.variables, linearisation.magnitudes, problem.smooth
+    pushed, direct, on_variables = slopes
+    gradient = pulled + direct
+    blocked = torch.where(gradient > 0, variables <= problem.lower, variables >= problem.upper)
 
-    sizes = controls.abs() + _ROUNDING_SHARE * problem.scale
+    sizes = variables.abs() + _ROUNDING_SHARE * problem.scale
     # The size of a reading: the largest now, plus what the controls give the last one.
-    reach = states.abs().amax(1, keepdim=True) + (magnitudes[:, -1] * sizes).sum(1, keepdim=True)
-    on_states = pushed.abs() + _ROUNDING_SHARE * problem.tracking.curvature * reach
+    reach = point.states.abs().amax(1, keepdim=True)
+    reach = reach + (magnitudes[:, -1] * sizes).sum(1, keepdim=True)
+    on_states = pushed.abs() + _ROUNDING_SHARE * smooth.tracking.curvature * reach
     through_states = left_product(on_states, magnitudes) * problem.scale
-    on_controls = effort.abs() + _ROUNDING_SHARE * problem.effort.curvature * sizes
-    forces = through_states + on_controls * problem.scale
-    floor = _FORCE_SHARE * through_states.amax(1, keepdim=True)
-    residual = _ratio(gradient.abs() * ~blocked * problem.scale, forces + floor).amax(1)
-    if point.hinges.shape[1]:
-        hinges = problem.hinges(states)
-        undecided = point.hinges != problem.hinge_weights * (hinges > 0)
-        size = reach + problem.shortfall.target.abs().flatten(1)
-        residual = residual.maximum(_ratio(hinges.abs() * undecided, size).amax(1))
-    residual = residual.where(point.cost + forces.sum(1) < torch.inf, torch.nan)
-    return Optimality(residual, gradient, -gradient * blocked, caps, forces)
+    rounded = problem.pad(smooth.effort.curvature + 4 * smooth.slew.curvature) * sizes
+    if problem.curved and linearisation.coupling is not None:
+        rounded += right_product(linearisation.coupling.abs(), sizes)
+    forces = through_states + (on_variables + _ROUNDING_SHARE * rounded) * problem.scale
+    coupled = forces if problem.hinges.matrix.shape[-2] else through_states
+    floor = _FORCE_SHARE * coupled.amax(1, keepdim=True)
+    imbalance = _ratio(gradient.abs() * ~blocked * problem.scale, forces + floor).amax(1)
+    violation, hinges, row_sizes = torch.zeros_like(imbalance), problem.hinges, point.values
+    if len(hinges):
+        row_sizes = hinges.sizes(reach, sizes) + hinges.level.abs()
+        errors = _ratio(point.values - hinges.softness * point.hinges, row_sizes)
+        over = errors * (point.hinges < hinges.caps)
+        violation = (over * hinges.hard).amax(1).relu()
+        slack = -errors * (point.hinges > 0)
+        imbalance = imbalance.maximum(slack.maximum(over * ~hinges.hard).amax(1))
+    imbalance = imbalance.where((point.cost + forces.sum(1)).isfinite(), torch.nan)
+    return Optimality(imbalance, violation, gradient, -gradient * blocked, caps, forces, row_sizes)
 
 
 def _ratio(part: Tensor, whole: Tensor) -> Tensor:

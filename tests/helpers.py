@@ -32,10 +32,10 @@ def heat_model():
 
 
 @torch.no_grad()
-def curved_model(seed):
+def curved_model(seed, **kind):
     """Random weights for controls in [-1, 1], with each unit's kink in the middle of its inputs."""
     torch.manual_seed(seed)
-    model = cg.ICGRNN(width=4, rank=8, waves=4, slope=0.25).double()
+    model = cg.ICGRNN(width=4, rank=8, waves=4, slope=0.25, **kind).double()
     model.scales.control_range.copy_(torch.tensor([-1.0, 1.0]))
     model.kernel.spectrum.normal_(0, 20)
     model.kernel.radial.weight.normal_(0, 10)

@@ -1,10 +1,13 @@
+from functools import partial
+
 import cvxpy as cp
 import pytest
 import torch
 
 import convexgraph as cg
 from convexgraph.nn.expressions import epigraph
-from convexgraph.nn.pieces import Piece, Units
+from convexgraph.nn.pieces import Piece
+from convexgraph.nn.units import Units
 from tests.helpers import (
     DOUBLE,
     curved_case,
@@ -50,10 +53,11 @@ def test_jacobian_adjoint_and_unit_rows_match_autograd(seed, steady):
     model = curved_model(seed).requires_grad_(False)
     units = Units(model.condition(*curved_case(model, seed, batch=(2,))[:2]), steps=4)
     controls = normal(2, 12, seed=seed)
-    piece = Piece(units, units.evaluate(controls)[1] > 0)
+    inputs = units.evaluate(controls)[1]
+    piece = Piece(units, inputs > 0, inputs)
     assert not piece.is_steady
-    piece = Piece(units, piece.steady()) if steady else piece
-    function = piece.evaluate if steady else units.evaluate
+    piece = Piece(units, piece.steady(), inputs) if steady else piece
+    function = partial(units.evaluate, sides=piece.sides if steady else None)
     jacobians = torch.autograd.functional.jacobian(
         lambda u: tuple(part.sum(0) for part in function(u)), controls, vectorize=True
     )

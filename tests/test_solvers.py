@@ -1,5 +1,7 @@
 """Every solver against answers that come from elsewhere."""
 
+from dataclasses import replace
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -7,16 +9,14 @@ import torch
 
 import convexgraph as cg
 from convexgraph.nn.expressions import epigraph
-from convexgraph.nn.pieces import Piece
 from convexgraph.problems.assembly import assemble
 from convexgraph.problems.cone import cone_problem
-from convexgraph.problems.local import Linearisation, LocalProblem
-from convexgraph.problems.optimality import assess
+from convexgraph.problems.linearisation import Linearisation
+from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.point import Point
 from convexgraph.solvers.cone import solve_by_cone
 from convexgraph.solvers.qp import solve_local
 from convexgraph.solvers.qp.augmented import augmented_lagrangian
-from convexgraph.solvers.search import Search
 from tests.helpers import (
     COSTS,
     curved_case,
@@ -46,13 +46,16 @@ def test_local_problems_match_clarabel(method, rows, dense):
     matrix[:, 1:2] = matrix[:, :1]
     lower, upper = -normal(batch, size, seed=3).abs(), normal(batch, size, seed=4).abs()
     lower[:, 0], upper[:, 0], upper[:, 1] = 0, 0, torch.inf
+    caps, softness = normal(batch, rows, seed=8).relu(), torch.zeros_like(matrix[..., 0])
+    caps[:, 2::3], softness[:, 2::3] = torch.inf, 0.7
     local = LocalProblem(
         root.mT @ root if dense else None,
         0.01 + normal(batch, size, seed=5).abs(),
         3 * normal(batch, size, seed=6),
         matrix,
         normal(batch, rows, seed=7),
-        normal(batch, rows, seed=8).relu(),
+        caps,
+        softness,
         lower,
         upper,
     )
@@ -67,8 +70,11 @@ def test_local_problems_match_clarabel(method, rows, dense):
             cp.quad_form(d, local.hessian()[row].numpy()) / 2 + local.gradient[row].numpy() @ d
         )
         if rows:
-            hinges = cp.pos(matrix[row].numpy() @ d + local.offsets[row].numpy())
-            objective += local.caps[row].numpy() @ hinges
+            values = matrix[row].numpy() @ d + local.offsets[row].numpy()
+            priced = np.flatnonzero(caps[row].nan_to_num(posinf=0))
+            objective += caps[row, priced].numpy() @ cp.pos(values[priced]) if len(priced) else 0
+            over = cp.pos(values[2::3])
+            objective += cp.sum_squares(over) / (2 * 0.7)
         cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL, **TIGHT)
         np.testing.assert_allclose(step[row], d.value, atol=tolerance)
 
@@ -244,36 +250,15 @@ def test_a_stray_multiplier_does_not_send_a_control_to_an_infinite_bound():
     assert plan.controls.abs().max() < 1e-9
 
 
-def test_trials_that_alternate_raise_the_damping():
-    model = curved_model(0)
-    problem, start, _ = assemble(
-        model.condition(*curved_case(model, 0)[:2]),
-        4,
-        cg.Effort(),
-        None,
-        (-1.0, 1.0),
-        trained_range=model.scales.control_range,
-        start=0.1,
-    )
-    best, worse = Point.at(problem, start), Point.at(problem, 5 * start)
-    piece = Piece(problem.units, best.above)
-    optimality, search = assess(problem, best, piece, piece.jacobian().abs()), Search.begin(best)
-    for trial in (worse, best):
-        search = search.judge(problem, trial, 0 * best.cost, optimality)
-    assert 0 < search.damping < 100
-
-
 @pytest.mark.parametrize("steady", [False, True])
 @pytest.mark.parametrize("weight_shape", [(2, 1, 5), (7, 5)])
 def test_the_hessian_is_the_plain_product(steady, weight_shape):
     model = curved_model(0).requires_grad_(False)
     layout, past, reference = curved_case(model, 0, 5, 40, 7)
-    cost, scales = cg.Tracking(normal(*weight_shape).abs()), model.scales
-    rollout, bounds = model.condition(layout, past), (-1.0, 1.0)
-    problem, *_ = assemble(
-        rollout, 7, cost, reference, bounds, trained_range=scales.control_range, start=None
-    )
-    piece = Piece(problem.units, Point.at(problem, problem.centre).above)
-    found = Linearisation.of(problem, Piece(problem.units, piece.steady()) if steady else piece)
-    weighted = problem.tracking.curvature.unsqueeze(2) * found.jacobian
+    cost = cg.Tracking(normal(*weight_shape).abs())
+    problem, *_ = assemble(model, layout, past, 7, cost, reference, {}, None)
+    point = Point.at(problem, problem.centre)
+    point = replace(point, above=point.piece(problem).steady()) if steady else point
+    found = Linearisation.of(problem, point, point.piece(problem))
+    weighted = problem.smooth.tracking.curvature.unsqueeze(2) * found.jacobian
     torch.testing.assert_close(found.coupling, found.jacobian.mT @ weighted)

@@ -2,9 +2,12 @@
 
 from convexgraph.nn.blocks import ConvexLinear, ConvexModule, PReLU
 from convexgraph.nn.circuit import Circuit
+from convexgraph.nn.curvature import Curvature
 from convexgraph.nn.graph import PICGAT, PICGCN
 from convexgraph.nn.icgrnn import ICGRNN
 from convexgraph.nn.icnn import FICNN, PICNN
+from convexgraph.nn.linear import LinearModel
+from convexgraph.nn.model import Model
 from convexgraph.nn.rollout import Rollout
 from convexgraph.nn.signals import Signal
 
@@ -17,6 +20,9 @@ __all__ = [
     "Circuit",
     "ConvexLinear",
     "ConvexModule",
+    "Curvature",
+    "LinearModel",
+    "Model",
     "PReLU",
     "Rollout",
     "Signal",

@@ -44,16 +44,22 @@ class ConvexLinear(nn.Module):
 
 
 class PReLU(nn.Module):
-    """max(x, ax), with a = sigmoid(ω) for each channel, so that a stays within [0, 1]."""
+    """max(x, ax), with a = sigmoid(ω) for each channel, so that a stays within [0, 1].
 
-    def __init__(self, channels: int, slope: float = 0.25) -> None:
+    Args:
+        smooth: round the kink off, to ax + (1 - a)(x + √(x² + 1))/2. A second-order cone
+            represents that exactly.
+    """
+
+    def __init__(self, channels: int, slope: float = 0.25, *, smooth: bool = False) -> None:
         super().__init__()
+        self.smooth = smooth
         if not 0 < slope < 1:
             raise ValueError(f"slope is {slope}: start it strictly between 0 and 1")
         self.logit = nn.Parameter(torch.full((channels,), slope).logit())
 
     def describe(self, x: Signal, dtype: torch.dtype) -> Signal:
-        return x.rectify(self.logit.to(dtype).sigmoid())
+        return x.rectify(self.logit.to(dtype).sigmoid(), smooth=self.smooth)
 
 
 class ConvexModule(nn.Module):

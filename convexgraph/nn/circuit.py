@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,15 +68,21 @@ class Circuit:
         return broadcast_batches(batches)
 
     @property
+    def form(self) -> tuple[Any, ...]:
+        """Equal for circuits that differ in their weights alone."""
+        kinds = [(type(op), getattr(op, "smooth", None), at) for _, op, at in self.operations]
+        return self.shapes, tuple(kinds)
+
+    @property
     def activations(self) -> list[tuple[int, Rectify, int]]:
         """The slot, the operator and the source slot of each activation layer."""
         return [(slot, op, at[0]) for slot, op, at in self.operations if isinstance(op, Rectify)]
 
     def run(self, inputs: Sequence[Tensor], gains: PerLayer | None = None) -> list[Tensor]:
-        """The value of every slot. With `gains`, each activation is that fixed linear piece."""
+        """The value of every slot. With `gains`, each PReLU is that fixed linear piece."""
         values = list(inputs)
         for slot, operator, sources in self.operations:
-            if gains is not None and isinstance(operator, Rectify):
+            if gains is not None and isinstance(operator, Rectify) and not operator.smooth:
                 values.append(values[sources[0]] * gains[slot])
             else:
                 values.append(operator.value(*[values[source] for source in sources]))
@@ -99,10 +106,16 @@ class Circuit:
             else:
                 parts = operator.pull(cotangents[slot])
             for source, part in zip(sources, parts, strict=True):
-                cotangents[source] = cotangents[source] + part if source in cotangents else part
+                accumulate(cotangents, source, part)
         return cotangents
 
     def map(self, function: TensorMap) -> "Circuit":
         """The same circuit with `function` applied to each of its tensors."""
         operations = tuple((slot, op.map(function), at) for slot, op, at in self.operations)
         return Circuit(self.shapes, operations)
+
+
+def accumulate(tensors: dict[int, Tensor], slot: int, value: Tensor) -> dict[int, Tensor]:
+    """Add `value` to what `tensors` holds at `slot`, and return `tensors`."""
+    tensors[slot] = tensors[slot] + value if slot in tensors else value
+    return tensors

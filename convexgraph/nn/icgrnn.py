@@ -1,5 +1,7 @@
 """The partially input-convex graph recurrent network: a learned model of a networked plant."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,9 +9,11 @@ from convexgraph.checks import check_count, check_devices
 from convexgraph.data import History, Layout, check_history, common_dtype
 from convexgraph.nn.blocks import Linear
 from convexgraph.nn.circuit import Circuit
+from convexgraph.nn.curvature import Curvature
 from convexgraph.nn.geometry import Kernel, PositionCode, gaussian, squared_distances
 from convexgraph.nn.graph import PICGAT, PICGCN
 from convexgraph.nn.icnn import FICNN, PICNN
+from convexgraph.nn.model import Model
 from convexgraph.nn.rollout import Rollout
 from convexgraph.nn.scales import Scales
 from convexgraph.nn.signals import Signal
@@ -17,7 +21,7 @@ from convexgraph.nn.signals import Signal
 MAX_NODES = 4000
 
 
-class ICGRNN(nn.Module):
+class ICGRNN(Model):
     """Predicts readings from future controls. Convex in those; free in positions and history.
 
     Each sensor holds a state h. With p for positions:
@@ -38,6 +42,10 @@ class ICGRNN(nn.Module):
         rank: the features of a position.
         waves: the Fourier waves along each axis from which those are made.
         slope: the PReLU slope to start from. Near 1, training starts from an almost linear plant.
+        concave: make the mirror image -F(-u), for a plant whose losses grow with its readings.
+        smooth: use PReLU's smooth form, so that the model has second derivatives.
+        source_width: if not 0, each control first passes a FICNN with this many hidden units, for
+            actuators whose effect is not linear. The PICGCN's edge weights are then non-negative.
     """
 
     def __init__(
@@ -50,6 +58,9 @@ class ICGRNN(nn.Module):
         rank: int = 128,
         waves: int = 32,
         slope: float = 0.9,
+        concave: bool = False,
+        smooth: bool = False,
+        source_width: int = 0,
     ) -> None:
         super().__init__()
         self.config = {
@@ -63,34 +74,40 @@ class ICGRNN(nn.Module):
         for name, value in self.config.items():
             check_count(name, value)
             self.config[name] = int(value)
+        check_count("source_width", source_width, least=0)
+        self.config |= {
+            "concave": bool(concave),
+            "smooth": bool(smooth),
+            "source_width": int(source_width),
+        }
         self.window = window
+        self.curvature = Curvature.CONCAVE if concave else Curvature.CONVEX
         self.scales = Scales()
         self.code = PositionCode(rank, waves)
         self.context = Linear(rank, width)
         self.kernel = Kernel(rank, width)
         self.log_radius = nn.Parameter(torch.tensor(-1.0))
         self.encoder = _Encoder(width, window)
-        self.gcn = PICGCN(1, width, heads=width, normalize=False, slope=None)
+        self.gcn = PICGCN(
+            1, width, heads=width, normalize=False, monotone=source_width > 0, slope=None
+        )
         self.gat = PICGAT(width, width, width, monotone=True, slope=None)
         hidden = [width] * (update_layers - 1)
-        self.update = PICNN(3 * width, hidden, width, width, monotone=True, slope=slope)
-        self.decoder = FICNN(width, [width] * (decoder_layers - 1), 1, monotone=True, slope=slope)
+        shared: dict[str, Any] = {"monotone": True, "slope": slope, "smooth": smooth}
+        self.update = PICNN(3 * width, hidden, width, width, **shared)
+        self.decoder = FICNN(width, [width] * (decoder_layers - 1), 1, **shared)
+        self.source = FICNN(1, [source_width], 1, smooth=smooth) if source_width else None
         self._start_as_filter_bank(width)
 
-    def forward(self, layout: Layout, past: History, controls: Tensor) -> Tensor:
-        """Predict readings `(..., steps, n)` from future controls `(..., steps, m)`."""
-        wider = isinstance(controls, Tensor) and controls.dtype == torch.float64
-        return self.condition(layout, past, dtype=torch.float64 if wider else None)(controls)
+    @property
+    def control_range(self) -> Tensor:
+        return self.scales.control_range
 
     def condition(
-        self, layout: Layout, past: History, *, dtype: torch.dtype | None = None
+        self, layout: Layout | None, past: History, *, dtype: torch.dtype | None = None
     ) -> Rollout:
-        """Run the non-convex path once, and return the convex map from controls to readings.
-
-        Args:
-            past: at least `window` steps, of which the last `window` are read.
-            dtype: what to compute in; by default, the dtype of `layout` and `past`.
-        """
+        if layout is None:
+            raise TypeError("layout must be a Layout, not None: this model reads positions")
         check_history(layout, past)
         check_devices({"the layout": layout.sensors, "the model": self.log_radius})
         if (nodes := max(layout.n_sensors, layout.n_actuators)) > MAX_NODES:
@@ -111,30 +128,39 @@ class ICGRNN(nn.Module):
         context = self.context(code)
         kernel = self.kernel(code, self.code(actuators), squared_distances(sensors, actuators))
         edges = gaussian(squared_distances(sensors, sensors), self.log_radius)
+        if self.source is not None:
+            kernel = 4 * kernel.square()
+        if layout.actuator_mask is not None:
+            kernel = kernel * layout.actuator_mask[..., None, None, :]
+        if layout.sensor_mask is not None:
+            edges = edges * layout.sensor_mask.unsqueeze(-2)
+        concave = self.curvature is Curvature.CONCAVE
+        sign = -1 if concave else 1
         control_origin, control_unit = self.scales.controls(dtype)
         reading_origin, reading_unit = self.scales.readings(dtype)
 
-        control = Signal(layout.n_actuators, 1)
-        scaled = control.dense(1 / control_unit.view(1, 1), -(control_origin / control_unit)[None])
-        message = self.gcn.describe(scaled, dtype, kernel)
+        control, unit = Signal(layout.n_actuators, 1), sign * control_unit
+        sent = control.dense(1 / unit.view(1, 1), -(control_origin / unit)[None])
+        states = sign * (past.states[..., -self.window :, :].to(dtype) - reading_origin)
+        controls = (past.controls[..., -self.window :, :].to(dtype) - control_origin) / unit
+        if self.source is not None:
+            idle = self.source(unit.new_zeros(1, 1))[0]
+            sent = self.source.describe(sent, dtype).dense(unit.new_ones(1, 1), -idle)
+            controls = self.source(controls.unsqueeze(-1)).squeeze(-1) - idle
+        message = self.gcn.describe(sent, dtype, kernel)
         state, drive = (Signal(message.nodes, message.channels, convex=True) for _ in range(2))
         heard = self.gat.describe(state, dtype, edges, context)
         updated = self.update.describe(state.join(heard, drive), dtype, context)
         reading = self.decoder.describe(state, dtype)
-        reading = reading.dense(reading_unit.view(1, 1), reading_origin[None])
-
-        initial = self.encoder(
-            (past.states[..., -self.window :, :].to(dtype) - reading_origin) / reading_unit,
-            (past.controls[..., -self.window :, :].to(dtype) - control_origin) / control_unit,
-            kernel,
-            edges,
-            context,
-        )
+        reading = reading.dense(reading_unit.view(1, 1), sign * reading_origin[None])
+        if layout.sensor_mask is not None:
+            reading = reading.mix(layout.sensor_mask.to(dtype).diag_embed().unsqueeze(-2))
         return Rollout(
             Circuit.trace([control], message),
             Circuit.trace([state, drive], updated),
-            Circuit.trace([state], reading),
-            initial,
+            Circuit.trace([state], reading.mirror(unit) if concave else reading),
+            self.encoder(states / reading_unit, controls, kernel, edges, context),
+            self.curvature,
         )
 
     @torch.no_grad()

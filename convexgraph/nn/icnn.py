@@ -25,6 +25,7 @@ class PICNN(ConvexModule):
         monotone: make the weights on x non-negative too. The network is then non-decreasing, and
             may follow another convex one.
         slope: the PReLU slope to start from.
+        smooth: use PReLU's smooth form.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class PICNN(ConvexModule):
         *,
         monotone: bool = False,
         slope: float = 0.25,
+        smooth: bool = False,
     ) -> None:
         super().__init__()
         self.context_channels = context
@@ -49,7 +51,7 @@ class PICNN(ConvexModule):
             )
             for before, after in zip(carried, [*hidden, outputs], strict=True)
         )
-        self.activations = nn.ModuleList(PReLU(width, slope) for width in hidden)
+        self.activations = nn.ModuleList(PReLU(width, slope, smooth=smooth) for width in hidden)
         self.context_layers = nn.ModuleList(
             Linear(before + context, after)
             for before, after in zip(carried, hidden if context else [], strict=False)
@@ -81,5 +83,6 @@ class FICNN(PICNN):
         *,
         monotone: bool = False,
         slope: float = 0.25,
+        smooth: bool = False,
     ) -> None:
-        super().__init__(inputs, hidden, outputs, 0, monotone=monotone, slope=slope)
+        super().__init__(inputs, hidden, outputs, 0, monotone=monotone, slope=slope, smooth=smooth)

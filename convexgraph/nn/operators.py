@@ -79,18 +79,35 @@ class Join:
 
 @dataclass(frozen=True, eq=False)
 class Rectify:
-    """y = max(x, ax), with a slope a in [0, 1] for each channel. Convex and non-decreasing."""
+    """y = ax + (1 - a) φ(x), with a slope a in [0, 1] for each channel. Convex, non-decreasing.
+
+    φ is max(x, 0), which makes this PReLU, or if `smooth`, (x + √(x² + 1))/2.
+    """
 
     slope: Tensor
+    smooth: bool = False
 
     def value(self, x: Tensor) -> Tensor:
+        if self.smooth:
+            half = (1 - self.slope) / 2
+            return torch.addcmul((1 - half) * x, half, _radius(x))
         return functional.prelu(x.flatten(end_dim=-2), self.slope).view(x.shape)
 
     def map(self, function: TensorMap) -> "Rectify":
-        return Rectify(function(self.slope, 1))
+        return Rectify(function(self.slope, 1), self.smooth)
 
 
 Operator = Dense | Mix | Join | Rectify
+
+
+def smooth_derivatives(x: Tensor) -> tuple[Tensor, Tensor]:
+    """φ' and φ'' of the smooth φ."""
+    inverse = 1 / _radius(x)
+    return (1 + x * inverse) / 2, inverse**3 / 2
+
+
+def _radius(x: Tensor) -> Tensor:
+    return (x * x + 1).sqrt()
 
 
 def _product(matrix: Tensor, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A recurrent network with its non-convex inputs fixed: a convex map from controls to readings."""
+"""A recurrent network with its non-convex inputs fixed: a map from controls to readings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,23 +9,26 @@ from torch import Tensor
 
 from convexgraph.checks import as_floating, broadcast_batches, check_devices, check_series
 from convexgraph.nn.circuit import Circuit, PerLayer
+from convexgraph.nn.curvature import Curvature
 from convexgraph.nn.operators import TensorMap
 
 
 @dataclass(frozen=True, eq=False)
 class Rollout:
-    """hₖ₊₁ = cell(hₖ, drive(uₖ)) and xₖ₊₁ = decoder(hₖ₊₁), in physical units. Convex in u.
+    """hₖ₊₁ = cell(hₖ, drive(uₖ)) and xₖ₊₁ = decoder(hₖ₊₁), in physical units.
 
     Only the cell runs step by step; the other two take all steps at once.
 
     Attributes:
         initial: h₀, `(..., nodes, channels)`.
+        curvature: that of the readings in the controls.
     """
 
     drive: Circuit
     cell: Circuit
     decoder: Circuit
     initial: Tensor
+    curvature: Curvature
 
     @property
     def n_actuators(self) -> int:
@@ -77,7 +80,7 @@ class Rollout:
     def map(self, function: TensorMap) -> "Rollout":
         """The same rollout with `function` applied to each of its tensors."""
         drive, cell, decoder = (circuit.map(function) for circuit in self.circuits)
-        return Rollout(drive, cell, decoder, function(self.initial, 2))
+        return Rollout(drive, cell, decoder, function(self.initial, 2), self.curvature)
 
 
 def to_nodes(series: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Symbolic quantities with which a network describes itself.
 
 Every signal is affine or convex in the inputs. An operation that would break convexity is refused
-when it is written down, so whatever can be described is convex.
+when it is written down, so whatever can be described is convex, or as a last step, its negative.
 """
 
 from dataclasses import dataclass
@@ -25,6 +25,11 @@ class Signal:
     convex: bool = False
     operator: Operator | None = None
     sources: tuple["Signal", ...] = ()
+    mirrored: bool = False
+
+    def __post_init__(self) -> None:
+        if any(source.mirrored for source in self.sources):
+            raise ValueError("a mirrored signal is concave: make it the network's output")
 
     def dense(self, weight: Tensor, bias: Tensor) -> "Signal":
         """Wx + b at each node, with W `(out, channels)` and b `(out,)` or `(..., nodes, out)`."""
@@ -38,14 +43,19 @@ class Signal:
         operator = Mix(weight.flatten(-3, -2), heads)
         return Signal(targets, heads * self.channels, self.convex, operator, (self,))
 
-    def rectify(self, slope: Tensor) -> "Signal":
-        """PReLU with one slope in [0, 1] for each channel."""
+    def rectify(self, slope: Tensor, *, smooth: bool = False) -> "Signal":
+        """PReLU, or its smooth form, with one slope in [0, 1] for each channel."""
         if slope.shape != (self.channels,) or any(a < 0 or a > 1 for a in slope.tolist()):
             raise ValueError(
                 f"PReLU needs {self.channels} slopes within [0, 1] to be convex and "
                 f"non-decreasing, not {slope.tolist()}"
             )
-        return Signal(self.nodes, self.channels, True, Rectify(slope), (self,))
+        return Signal(self.nodes, self.channels, True, Rectify(slope, smooth), (self,))
+
+    def mirror(self, like: Tensor) -> "Signal":
+        """The negative, in the dtype and on the device of `like`. It takes no more operations."""
+        flip = Dense(-like.new_ones(self.channels).diag(), like.new_zeros(self.channels))
+        return Signal(self.nodes, self.channels, self.convex, flip, (self,), mirrored=True)
 
     def join(self, *others: "Signal") -> "Signal":
         """Concatenate channels."""

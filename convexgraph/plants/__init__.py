@@ -1,6 +1,7 @@
 """Simulated plants, and control signals to excite them with."""
 
 from convexgraph.plants.excitation import SIGNALS, excite
-from convexgraph.plants.heat import Heat
+from convexgraph.plants.heat import Heat, Joule, Radiating
+from convexgraph.plants.plate import Plate
 
-__all__ = ["SIGNALS", "Heat", "excite"]
+__all__ = ["SIGNALS", "Heat", "Joule", "Plate", "Radiating", "excite"]

@@ -1,104 +1,65 @@
-"""Heat diffusion on a square plate whose edge is held at zero."""
+"""Three laws of heat on a `Plate`: linear, convex and concave in the controls."""
 
 import torch
 from torch import Tensor
 
-from convexgraph.checks import (
-    as_floating,
-    broadcast_batches,
-    check_devices,
-    check_series,
-    first_index,
-)
-from convexgraph.data import Layout, common_dtype
+from convexgraph.plants.plate import CELLS, SPACING, STEP, Plate
 
-CELLS = 10
-SPACING = 1 / CELLS
-SUBSTEP = 2.5e-5
-SUBSTEPS = 400
+_RESISTANCE = 0.03
+_EMISSIVITY = 14.0
+# Above this, a warmer point can end a sub-step colder.
+_HOTTEST = 4
+_LINEAR_SUBSTEPS = 400
+_RADIATING_SUBSTEPS = 40
 
 
-class Heat:
-    """The heat equation T' = ΔT + f on [-0.5, 0.5]², with T = 0 on the edge. Linear in u.
+class Heat(Plate):
+    """T' = ΔT + u at the heaters. Linear in u.
 
-    The grid has spacing 0.1 and the five-point stencil. One step lasts 0.01 and equals 400
-    explicit Euler sub-steps, taken at once in the stencil's eigenbasis. A heater adds its control
-    u to f at the four grid points around it, by bilinear weights, and a sensor reads T by the same
-    weights, so readings are differentiable in positions.
-
-    Args:
-        layout: positions on the plate. They are read at construction and at each `reset`.
+    One step equals 400 explicit Euler sub-steps, taken at once in the stencil's eigenbasis.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.reset()
+    def _coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        shapes, rates = _modes(device)
+        self._decay = (1 - STEP / _LINEAR_SUBSTEPS * rates) ** _LINEAR_SUBSTEPS
+        return shapes, (1 - self._decay) / rates
 
-    def reset(self) -> Tensor:
-        """Return to T = 0, and give the readings there, `(..., n)`."""
-        self.layout.check()
-        for name, positions in self.layout.tensors().items():
-            _check_on_plate(name, positions)
-        self._shapes, self._decay, gain = _modes(self.layout.sensors.device)
-        self._read = _bilinear_weights(self.layout.sensors) @ self._shapes
-        self._heat = _bilinear_weights(self.layout.actuators) @ self._shapes * gain
-        self._dtype = common_dtype(*self.layout.tensors().values())
-        self._amplitudes = gain.new_zeros(*self.layout.batch_shape, 1, len(gain))
-        return (self._amplitudes @ self._read.mT).squeeze(-2).to(self._dtype)
-
-    def step(self, controls: Tensor) -> Tensor:
-        """Hold `controls`, `(..., m)`, for one step, and return the readings, `(..., n)`."""
-        controls = torch.atleast_1d(as_floating("controls", controls)).unsqueeze(-2)
-        self._amplitudes, readings = self._run(self._amplitudes, controls)
-        return readings.squeeze(-2)
-
-    def rollout(self, controls: Tensor) -> Tensor:
-        """Run from rest, `(..., steps, m)` to `(..., steps, n)`. The plant's own state stays."""
-        plant = Heat(self.layout)
-        return plant._run(plant._amplitudes, as_floating("controls", controls))[1]
-
-    @property
-    def field(self) -> Tensor:
-        """T on the grid, edge included, `(..., 11, 11)`, indexed by x and then y."""
-        inner = (self._amplitudes.squeeze(-2) @ self._shapes.T).unflatten(-1, (CELLS - 1, -1))
-        return torch.nn.functional.pad(inner, (1, 1, 1, 1)).to(self._dtype)
-
-    def _run(self, amplitudes: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
-        check_devices({"the layout": amplitudes, "controls": controls})
-        check_series("controls", controls, self.layout.n_actuators, "actuator")
-        broadcast_batches({"the plant": amplitudes.shape[:-2], "controls": controls.shape[:-2]})
-        path = []
-        for source in (controls.double() @ self._heat).split(1, dim=-2):
-            amplitudes = self._decay * amplitudes + source
-            path.append(amplitudes)
-        readings = torch.cat(path, dim=-2) @ self._read.mT
-        return amplitudes, readings.to(torch.promote_types(self._dtype, controls.dtype))
+    def _advance(self, state: Tensor, source: Tensor) -> Tensor:
+        return self._decay * state + source
 
 
-def _modes(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The stencil's eigenvectors, and each one's decay and gain from a source over one step."""
+class Joule(Heat):
+    """T' = ΔT + 0.03 u² at the heaters, as if u were a current. Convex in u."""
+
+    def _power(self, controls: Tensor) -> Tensor:
+        return _RESISTANCE * controls.square()
+
+
+class Radiating(Plate):
+    """T' = ΔT + u at the heaters - 14 T⁴, in 40 explicit Euler sub-steps. Concave in u."""
+
+    _substep = STEP / _RADIATING_SUBSTEPS
+
+    def _coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        shapes, rates = _modes(device)
+        self._spread = (shapes * (1 - self._substep * rates)) @ shapes.T
+        return torch.ones_like(rates).diag(), torch.full_like(rates, self._substep)
+
+    def _advance(self, state: Tensor, source: Tensor) -> Tensor:
+        for _ in range(_RADIATING_SUBSTEPS):
+            square, kept = state * state, state @ self._spread + source
+            state = kept.addcmul(square, square, value=-self._substep * _EMISSIVITY)
+        if not (state.abs() < _HOTTEST).all():
+            raise ValueError(
+                f"the plate passed |T| = {_HOTTEST}, where Radiating's sub-steps are too long for "
+                "its losses: pass smaller controls"
+            )
+        return state
+
+
+def _modes(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The eigenvectors of the five-point stencil, and their rates of decay."""
     waves = torch.arange(1, CELLS, dtype=torch.float64, device=device)
     sines = (2 / CELLS) ** 0.5 * torch.sin(torch.pi * waves[:, None] * waves / CELLS)
     rates = (2 / SPACING * torch.sin(torch.pi * waves / (2 * CELLS))) ** 2
-    rates = (rates[:, None] + rates).flatten()
-    decay = (1 - SUBSTEP * rates) ** SUBSTEPS
-    return torch.kron(sines, sines), decay, (1 - decay) / rates
-
-
-def _bilinear_weights(positions: Tensor) -> Tensor:
-    """Each position's weights on the inner grid points, `(..., nodes, 81)`."""
-    place = (positions.double().unsqueeze(-1) + 0.5) * CELLS
-    cell = place.detach().floor().clamp(0, CELLS - 1)
-    points = torch.arange(1, CELLS, device=positions.device)
-    along = (points == cell) * (1 + cell - place) + (points == cell + 1) * (place - cell)
-    return (along[..., 0, :, None] * along[..., 1, None, :]).flatten(-2)
-
-
-def _check_on_plate(name: str, positions: Tensor) -> None:
-    outside = positions.abs() > 0.5
-    if outside.any():
-        index = first_index(outside)
-        raise ValueError(
-            f"{name} holds {positions[index].item():.6g} at index {index}, off the plate: "
-            "keep positions within [-0.5, 0.5]"
-        )
+    return torch.kron(sines, sines), (rates[:, None] + rates).flatten()

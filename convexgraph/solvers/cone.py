@@ -24,17 +24,24 @@ def solve_by_cone(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tens
         hinge_rows = local.rows * (local.caps > 0).unsqueeze(2)
         rows, lengths = whitening.rows(torch.cat([hinge_rows, identity, -identity], dim=1))
         linear = whitening.gradient(local.gradient)
-        limits = torch.cat([(-local.offsets).relu(), local.upper, -local.lower], dim=1) / lengths
-        caps, slacks = local.caps * lengths[:, :hinges], local.offsets.relu() / lengths[:, :hinges]
+        soft, spans = local.softness > 0, lengths[:, :hinges]
+        # A hinge's slack is counted from its present value, and a squared hinge's from zero.
+        slacks = local.offsets.relu() / spans
+        caps, present = (local.caps * spans).masked_fill(soft, 0), slacks.masked_fill(soft, 0)
+        room = (-local.offsets).relu().where(~soft, -local.offsets)
+        limits = torch.cat([room, local.upper, -local.lower], dim=1) / lengths
         # The back end's tolerances are absolute, so the problem is scaled to size 1.
-        unit = torch.cat([linear.abs(), caps.minimum(slacks)], dim=1).amax(1, keepdim=True)
+        pushes = slacks.where(soft, caps.minimum(slacks))
+        unit = torch.cat([linear.abs(), pushes], dim=1).amax(1, keepdim=True)
         unit = unit.where(unit > 0, 1.0)
         parameters = [linear / unit, rows, (limits / unit).clamp_max(_FAR)]
         if hinges:
             stretch = (_SLACK_CURVATURE * (caps / unit).clamp_min(1)).rsqrt()
-            parameters += [caps / unit * stretch, stretch, -slacks / unit / stretch]
-        solution, multipliers, *floors = layer(*parameters)
+            stretch = (local.softness.sqrt() / spans).where(soft, stretch)
+            floors = (-present / unit / stretch).masked_fill(soft, -1.0)
+            parameters += [caps / unit * stretch, stretch, floors]
+        solution, multipliers, *on_floors = layer(*parameters)
     on_hinges, upper, lower = (multipliers * unit / lengths).split([hinges, size, size], dim=1)
     if hinges:
-        on_hinges = on_hinges.minimum(local.caps).where(floors[0] > 0, local.caps)
+        on_hinges = on_hinges.minimum(local.caps).where(soft | (on_floors[0] > 0), local.caps)
     return whitening.step(solution * unit), torch.cat([on_hinges, upper - lower], dim=1)

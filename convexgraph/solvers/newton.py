@@ -8,12 +8,13 @@ from convexgraph.checks import check_count, check_positive
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.local import LEAST_CURVATURE
 from convexgraph.solvers.qp import solve_local
-from convexgraph.solvers.sequential import minimise
+from convexgraph.solvers.restarts import minimise
+from convexgraph.solvers.sequential import Sequential
 from convexgraph.solvers.solution import Solution
 
 
 @dataclass(frozen=True)
-class _Sequential:
+class _Settings:
     max_iterations: int = 200
     tolerance: float = 1e-10
 
@@ -23,28 +24,26 @@ class _Sequential:
 
 
 @dataclass(frozen=True)
-class Newton(_Sequential):
-    """Newton's method on the network's linear pieces, with each local problem solved natively.
+class Newton(_Settings):
+    """Newton's method, with each local problem solved natively.
 
     Args:
-        max_iterations: the most local problems to solve.
+        max_iterations: the most local problems to solve from one start.
         tolerance: the KKT residual at which a row counts as solved.
     """
 
     def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
-        return minimise(
-            problem, start, solve_local, self.max_iterations, self.tolerance, LEAST_CURVATURE
-        )
+        iterate = Sequential(solve_local, LEAST_CURVATURE, self.max_iterations, self.tolerance)
+        return minimise(iterate, problem, start)
 
 
 @dataclass(frozen=True)
-class Cone(_Sequential):
+class Cone(_Settings):
     """The iteration and the settings of `Newton`, with each local problem in a CvxpyLayer."""
 
     def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
         # Importing CVXPY takes a second, which those who never use it should not pay.
         from convexgraph.solvers.cone import FLATNESS, solve_by_cone
 
-        return minimise(
-            problem, start, solve_by_cone, self.max_iterations, self.tolerance, FLATNESS
-        )
+        iterate = Sequential(solve_by_cone, FLATNESS, self.max_iterations, self.tolerance)
+        return minimise(iterate, problem, start)

@@ -9,17 +9,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import Rows, positive
+from convexgraph.problems.batched import Rows, positive, right_product
+from convexgraph.problems.certificate import FEASIBLE
 from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.dynamics import Network
 from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.optimality import Optimality
-from convexgraph.problems.point import Point
+from convexgraph.problems.point import NEAR_KINK, Point
+from convexgraph.solvers.elastic import Elastic
 
 _COST_ROUNDING = 1e-12
 _NEW_UNITS = 16
 _LEAST_GAIN = 0.01
-# A warm start may sit on kinks. Units this near to theirs are lifted from the first step.
-NEAR_KINK = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Search(Rows):
     Attributes:
         rows: their indices in the whole batch.
         point: the latest trial.
+        best_values: the hinges' values at the point of least merit so far.
         motion: how far each unit's input has moved lately.
         failures: the number of trials since the last success.
         competitive: whether the trial costs hardly more than the best point.
@@ -37,8 +39,10 @@ class Search(Rows):
 
     rows: Tensor
     point: Point
-    best_controls: Tensor
+    elastic: Elastic
+    best_variables: Tensor
     best_cost: Tensor
+    best_values: Tensor
     damping: Tensor
     motion: Tensor
     failures: Tensor
@@ -49,14 +53,22 @@ class Search(Rows):
     def begin(cls, point: Point) -> "Search":
         zeros = torch.zeros_like(point.cost)
         rows = torch.arange(len(zeros), device=zeros.device)
+        # A warm start may sit on kinks, whose units are then lifted from the first step.
         motion = torch.full_like(point.inputs, NEAR_KINK)
-        return cls(rows, point, point.controls, point.cost, zeros, motion, zeros, zeros == 0, zeros)
+        best = (point.variables, point.cost, point.values)
+        return cls(
+            rows, point, Elastic.begin(point), *best, zeros, motion, zeros, zeros == 0, zeros
+        )
 
-    def choose_units(self, optimality: Optimality) -> tuple[Tensor, Tensor]:
+    def choose_units(
+        self, problem: ControlProblem, optimality: Optimality
+    ) -> tuple[Tensor, Tensor]:
         """Units to lift, and their caps: those held on a kink, then the costliest to cross next."""
-        if optimality.caps is None:
+        if optimality.caps is None or not isinstance(problem.dynamics, Network):
             return self.rows.new_empty(len(self.rows), 0), self.motion[:, :0]
         held, caps = self.point.kinks != 0, optimality.caps.relu()
+        if problem.dynamics.curved:
+            caps = caps * ~problem.dynamics.units.smooth
         struggling = (self.failures > 0) | (self.damping > 0)
         # A step that cut the residual a long way will be followed by a much shorter one.
         shrink = (1e3 * optimality.residual / self.residual).nan_to_num(1.0).clamp_max(1)
@@ -76,46 +88,77 @@ class Search(Rows):
     ) -> LocalProblem:
         """Add ½ damping · |(u - best)/scale|², and enough curvature to make H safely definite."""
         unit = problem.scale.square()
-        floor = flatness * positive(local.hessian_diagonal, 0.0)
-        if problem.hinge_weights.shape[1]:
-            # Hinges alone make a linear program. A floor that falls with the residual keeps its
-            # steps accurate, and still lets each one cross the whole box.
+        floor = flatness * positive(local.hessian_diagonal.abs(), 0.0)
+        if len(problem.hinges) or problem.curved or problem.smooth.price is not None:
+            # Hinges or prices alone make a linear program. A floor that falls with the residual
+            # keeps its steps accurate, and still lets each one cross the whole box.
             share = (1e-3 * optimality.residual).clamp(max(1e-8, flatness), 1e-4).unsqueeze(1)
             largest = optimality.forces.amax(1, keepdim=True)
+            largest = largest.where(largest > 0, self.elastic.unit.unsqueeze(1))
             forces = optimality.forces.where(local.curvature > 0, largest)
             floor = floor.maximum(share * forces / unit)
         floor = floor.clamp_min(1e-150)
         damping = self.damping.unsqueeze(1) / unit
-        gradient = local.gradient + damping * (self.point.controls - self.best_controls)
+        gradient = local.gradient + damping * (self.point.variables - self.best_variables)
         return replace(local, gradient=gradient, curvature=local.curvature.maximum(floor) + damping)
 
     def judge(
-        self, problem: ControlProblem, trial: Point, predicted: Tensor, optimality: Optimality
+        self, problem: ControlProblem, local: LocalProblem, trial: Point, optimality: Optimality
     ) -> "Search":
-        """Move to `trial`, whose cost the local problem `predicted`, and adapt the damping."""
-        hinged = (problem.shortfall.weight * trial.states.abs().unsqueeze(1)).sum((1, 2))
-        rounding = _COST_ROUNDING * (self.best_cost + optimality.forces.amax(1) + hinged)
-        gain, surprise = self.best_cost - trial.cost, trial.cost - predicted
+        """Move to `trial`, which `local` led to, and adapt the damping."""
+        hinges, elastic = problem.hinges, self.elastic
+        elastic = elastic.reprice(trial) if hinges.limited else elastic
+        best, merit = (
+            elastic.merit(self.best_cost, self.best_values),
+            elastic.merit(trial.cost, trial.values),
+        )
+        predicted = elastic.merit(*_predict(problem, local, self.point, trial))
+        rounding = best.abs() + optimality.forces.amax(1)
+        if len(hinges):
+            prices = (hinges.prices + elastic.prices).where(~hinges.squared, trial.hinges)
+            rounding = rounding + (prices * optimality.sizes).sum(1)
+        rounding = _COST_ROUNDING * rounding
+        gain, surprise = best - merit, merit - predicted
         better = gain >= -rounding
         # Coming back to the best point is no success, or two trials could alternate for ever.
         success = gain + rounding >= _LEAST_GAIN * surprise.relu()
-        ends = torch.stack([self.best_controls, self.point.controls])
-        distance = ((trial.controls - ends) / problem.scale).square().sum(2).amax(0)
+        ends = torch.stack([self.best_variables, self.point.variables])
+        distance = ((trial.variables - ends) / problem.scale).square().sum(2).amax(0)
         # The curvature that the local problem lacked along this step.
         missing = 2 * (surprise.maximum(-gain) - rounding).relu() / distance.clamp_min(1e-300)
         failures = (self.failures + 1) * ~success
-        # One failure is free, since lifting the units that it crossed usually cures it.
+        # One failure is free, since the next step often cures it: it lifts the units that this one
+        # crossed, and returns to the curved limits that this one left.
         raised = (4 * self.damping).maximum(missing).where(failures > 1, self.damping)
         lowered = (self.damping / 4).minimum(missing).where(gain > surprise, self.damping)
         moved = (trial.inputs - self.point.inputs).abs_().mul_(1.001)
+        competitive = gain >= -100 * rounding
+        if hinges.limited:
+            limits = hinges.weight - hinges.prices
+            competitive |= (self.best_values * limits > FEASIBLE * optimality.sizes).any(1)
         return Search(
             self.rows,
             trial,
-            trial.controls.where(better.unsqueeze(1), self.best_controls),
+            elastic,
+            trial.variables.where(better.unsqueeze(1), self.best_variables),
             trial.cost.where(better, self.best_cost),
+            trial.values.where(better.unsqueeze(1), self.best_values),
             (lowered * (missing > 0)).where(success, raised),
             moved.maximum(self.motion * torch.where(success, 0.01, 1.0).unsqueeze(1)),
             failures,
-            gain >= -100 * rounding,
+            competitive,
             optimality.residual,
         )
+
+
+def _predict(
+    problem: ControlProblem, local: LocalProblem, point: Point, trial: Point
+) -> tuple[Tensor, Tensor]:
+    """The cost and the hinges' values that the local problem at `point` expected at `trial`."""
+    step, count = trial.variables - point.variables, len(problem.hinges)
+    values = local.offsets + right_product(local.rows, step)
+    crossing = (local.caps * (values.relu() - local.offsets.relu()))[:, count:].sum(1)
+    cost = point.cost + ((local.gradient + local.bend(step) / 2) * step).sum(1) + crossing
+    if count:
+        cost = cost + problem.hinges.cost(values[:, :count]) - problem.hinges.cost(point.values)
+    return cost, values[:, :count]

@@ -1,23 +1,29 @@
 """What every solver takes and returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
 from convexgraph.problems.batched import Rows
+from convexgraph.problems.certificate import relative_gap
 from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.optimality import Optimality
 from convexgraph.problems.point import Point
 
 
 class Status(IntEnum):
     """How the solve of one batch row ended."""
 
-    LOCAL_OPTIMUM = 0
-    APPROXIMATE = 1
-    ITERATION_LIMIT = 2
-    NUMERICAL_ERROR = 3
+    OPTIMAL = 0
+    LOCAL_OPTIMUM = 1
+    APPROXIMATE = 2
+    ITERATION_LIMIT = 3
+    NUMERICAL_ERROR = 4
+    INFEASIBLE = 5
+    NO_FEASIBLE_POINT = 6
+    SADDLE_POINT = 7
 
     @property
     def explanation(self) -> str:
@@ -29,31 +35,70 @@ class Status(IntEnum):
 
 
 _EXPLANATIONS = {
+    Status.OPTIMAL: "the KKT conditions hold and the problem is convex, so no plan is better",
     Status.LOCAL_OPTIMUM: (
-        "the KKT conditions hold; the problem need not be convex, so a better optimum may exist"
+        "the conditions for a local minimum hold; the problem is not convex, so a better optimum "
+        "may exist"
     ),
     Status.APPROXIMATE: (
         "the solver takes a fixed number of steps and does not claim an optimum: "
         'finish with solver="newton" and this plan as its warm_start'
     ),
     Status.ITERATION_LIMIT: (
-        "the iterations ran out before the KKT conditions held: "
-        "raise max_iterations, or give Effort more weight"
+        "the iterations ran out before the KKT conditions held: raise max_iterations, "
+        "give Effort more weight, or bound a control whose cost can fall for ever"
     ),
     Status.NUMERICAL_ERROR: (
-        "the rollout or the cost overflowed: check the sizes of history, reference and weights"
+        "the rollout, the cost or a derivative is not finite: "
+        "check the sizes of history, reference and weights"
+    ),
+    Status.INFEASIBLE: (
+        "no controls meet the hard limits, as a dual certificate proves: "
+        "loosen them, or use Shortfall and Excess in their place"
+    ),
+    Status.NO_FEASIBLE_POINT: (
+        "no controls were found that meet the hard limits, though some may exist: "
+        "loosen the limits, or pass a warm_start that meets them"
+    ),
+    Status.SADDLE_POINT: (
+        "the KKT conditions hold, but the cost curves downwards and no nearby start did better: "
+        "pass another warm_start"
     ),
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Solution(Rows):
-    """The last point of each row, with its status, KKT residual and count of iterations."""
+    """The last point of each row, with its status, KKT residual, gap and count of iterations."""
 
     point: Point
     status: Tensor
     residual: Tensor
+    gap: Tensor
     iterations: Tensor
+
+    @classmethod
+    def at(
+        cls,
+        problem: ControlProblem,
+        point: Point,
+        optimality: Optimality,
+        status: Tensor,
+        iterations: int,
+    ) -> "Solution":
+        """The solution that ends at `point`, of which `optimality` is the assessment."""
+        status = status.masked_fill(optimality.residual.isnan(), Status.NUMERICAL_ERROR)
+        gap, count = (
+            relative_gap(problem, point, optimality),
+            status.new_full((len(status),), iterations),
+        )
+        return cls(
+            replace(point, bounds=optimality.bounds), status, optimality.residual, gap, count
+        )
+
+    @property
+    def ok(self) -> Tensor:
+        return self.status <= Status.LOCAL_OPTIMUM
 
 
 @runtime_checkable

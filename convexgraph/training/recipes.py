@@ -1,19 +1,40 @@
 """How the shipped models are made."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 
 from convexgraph.data import Layout, Recording
 from convexgraph.nn import ICGRNN
-from convexgraph.plants import Heat, excite
+from convexgraph.plants import Heat, Joule, Plate, Radiating, excite
 from convexgraph.storage import PathLike
 from convexgraph.training.loop import FitResult, fit
 
-HEAT_STEPS = 50_000
 _RUN_STEPS = 100
 _BOUNDS = (0.0, 50.0)
 
 
-def simulate_heat(sizes: int, runs: int, generator: torch.Generator) -> list[Recording]:
+@dataclass(frozen=True)
+class Recipe:
+    """A plant, the arguments of its `ICGRNN`, and the steps and horizon of its training."""
+
+    plant: type[Plate]
+    model: dict[str, Any]
+    steps: int
+    horizon: int
+
+
+RECIPES = {
+    "heat": Recipe(Heat, {"slope": 0.99}, 50_000, 20),
+    "joule": Recipe(Joule, {"slope": 0.99, "smooth": True, "source_width": 4}, 50_000, 12),
+    "radiating": Recipe(Radiating, {"slope": 0.9, "concave": True}, 50_000, 12),
+}
+
+
+def simulate(
+    plant: type[Plate], sizes: int, runs: int, generator: torch.Generator
+) -> list[Recording]:
     """For each of `sizes` random pairs of node counts, `runs` runs from rest on new layouts.
 
     Four counts in five are drawn from 20 to 80, and the others from 1 to 19.
@@ -26,26 +47,28 @@ def simulate_heat(sizes: int, runs: int, generator: torch.Generator) -> list[Rec
         layout = Layout.random(sensors, actuators, batch=(runs,), generator=generator)
         controls = excite(runs, _RUN_STEPS, actuators, _BOUNDS, generator=generator)
         controls[:, :4] = 0
-        recordings.append(Recording(layout, Heat(layout).rollout(controls), controls))
+        recordings.append(Recording(layout, plant(layout).rollout(controls), controls))
     return recordings
 
 
-def train_heat(
-    *, steps: int = HEAT_STEPS, seed: int = 0, checkpoint: PathLike | None = None
+def train(
+    name: str, *, steps: int | None = None, seed: int = 0, checkpoint: PathLike | None = None
 ) -> FitResult:
-    """Train a model of the heat plant. The defaults give `pretrained("heat")`."""
+    """Train a model of a plant. The defaults give `pretrained(name)`."""
+    recipe = RECIPES[name]
+    steps = recipe.steps if steps is None else steps
     generator = torch.Generator().manual_seed(seed)
-    validation = simulate_heat(20, 4, generator)
-    data = simulate_heat(min(400, 4 + steps // 10), 16, generator)
+    validation = simulate(recipe.plant, 20, 4, generator)
+    data = simulate(recipe.plant, min(400, 4 + steps // 10), 16, generator)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = ICGRNN(slope=0.99)
+        model = ICGRNN(**recipe.model)
     return fit(
         model,
         data,
         validation=validation,
         steps=steps,
-        horizon=20,
+        horizon=recipe.horizon,
         seed=seed,
         checkpoint=checkpoint,
     )

@@ -34,13 +34,13 @@ def pivot(local: LocalProblem, guess: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     capped = forces >= caps
     active = (forces > 0) & ~capped
     compliance = row_compliance(local)
-    reach = caps * compliance
+    reach, ridge = caps * compliance, _RIDGE * compliance + local.softness
     fewest, setbacks = torch.inf, 0
     for _ in range(_PIVOTS):
         pinned = at_lower | at_upper
         step = local.lower.where(at_lower, local.upper.where(at_upper, 0.0))
         forces = caps.where(capped, forces * active)
-        step, forces = _solve_on(local, pinned, step, active, forces, _RIDGE * compliance)
+        step, forces = _solve_on(local, pinned, step, active, forces, ridge)
         bounds = -local.lagrangian_gradient(step, forces) * pinned
         below, beyond = step < local.lower, step > local.upper
         loose = torch.where(at_upper, bounds < 0, bounds > 0) & ~fixed
@@ -80,7 +80,7 @@ def _solve_on(
     gradient = gradient.gather(1, free) * used
     if not active.any():
         return step.scatter_add_(1, free, solve_unconstrained(hessian, gradient)), forces
-    index, rows, offsets = active_rows(local, active, step)
+    index, rows, offsets = active_rows(local, active, step, forces)
     rows = take_columns(rows, free) * used.unsqueeze(1)
     move, change = solve_equalities(hessian, gradient, rows, offsets, ridge.gather(1, index))
     return step.scatter_add_(1, free, move), forces.scatter_add_(1, index, change)

@@ -22,15 +22,17 @@ def augmented_lagrangian(local: LocalProblem, multipliers: Tensor) -> tuple[Tens
     # In these units every value costs about the same to move, so one penalty suits all.
     stiffness = torch.cat([1 / row_compliance(local), local.hessian_diagonal], dim=1)
     upper = torch.cat([torch.zeros_like(local.caps), local.upper], dim=1)
+    softness = torch.cat([local.softness, torch.zeros_like(local.upper)], dim=1)
     is_bound = torch.arange(upper.shape[1], device=upper.device) >= count
     values = torch.cat([local.offsets, torch.zeros_like(local.upper)], dim=1)
     level = torch.full_like(upper[:, :1], _FIRST_PENALTY)
     finished, updated = torch.zeros_like(level, dtype=torch.bool), True
     for _ in range(_NEWTON_STEPS):
         if updated:
-            penalty = level * stiffness
+            give = 1 / (level * stiffness)
+            penalty = 1 / (give + softness)
             second = torch.cat([local.caps / penalty[:, :count], local.lower], dim=1)
-            corners = torch.stack([upper, second], dim=1) - (multipliers / penalty).unsqueeze(1)
+            corners = torch.stack([upper, second], dim=1) - (multipliers * give).unsqueeze(1)
         past_first, past_second = (values.unsqueeze(1) > corners).unbind(1)
         active = torch.where(is_bound, past_first | ~past_second, past_first & ~past_second)
         target, found = _newton(local, multipliers, penalty, active, past_first, past_second)
@@ -75,7 +77,7 @@ def _newton(
     else:
         hessian = local.hessian()
         diagonal(hessian).add_(springs)
-    index, rows, offsets = active_rows(local, active[:, :count], step)
+    index, rows, offsets = active_rows(local, active[:, :count], step, forces)
     ridge = 1 / penalty.gather(1, index)
     move, change = solve_equalities(hessian, gradient, rows, offsets, ridge)
     bounds = multipliers[:, count:] * pinned + springs * move

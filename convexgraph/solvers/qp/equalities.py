@@ -8,11 +8,14 @@ from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.whitened import Whitening
 
 
-def active_rows(local: LocalProblem, active: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The indices of the `active` rows, those rows, and their values at `step`. Padding is zero."""
+def active_rows(
+    local: LocalProblem, active: Tensor, step: Tensor, forces: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `active` rows' indices, those rows, and their Ad + c - softness · λ; 0 as padding."""
     index, used = leading(active)
     rows = take_rows(local.rows, index).mul_(used.unsqueeze(2))
-    return index, rows, local.offsets.gather(1, index) * used + right_product(rows, step)
+    offsets = (local.offsets - local.softness * forces).gather(1, index) * used
+    return index, rows, offsets + right_product(rows, step)
 
 
 def row_compliance(local: LocalProblem) -> Tensor:

@@ -1,0 +1,1 @@
+"""A control problem as a DPP CVXPY problem, from linearised to the full epigraph."""

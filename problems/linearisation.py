@@ -1,0 +1,80 @@
+"""The dense derivatives of a control problem at a point."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from convexgraph.problems.batched import Rows
+from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.dynamics import Derivatives
+from convexgraph.problems.point import Point
+
+# Columns in each product that builds the Hessian: fewer skip more zeros, more run faster.
+_BLOCK = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Linearisation(Rows):
+    """The Jacobian of the readings and the exact Hessian of the Lagrangian, in the variables.
+
+    They may be rounded to float32, or come from a nearby point. That changes how fast the steps
+    converge but not where to, since a local problem takes its gradient from the exact adjoint.
+
+    Attributes:
+        above: the sides of the units that they were taken on.
+        magnitudes: the Jacobian's absolute values.
+        coupling: the Hessian without `Effort` and the squared hinges, or None if that is zero.
+    """
+
+    above: Tensor
+    jacobian: Tensor
+    magnitudes: Tensor
+    coupling: Tensor | None
+
+    @classmethod
+    def of(cls, problem: ControlProblem, point: Point, piece: Derivatives) -> "Linearisation":
+        """Differentiate `piece`, in its own dtype, with the multipliers of `point`."""
+        smooth, force = problem.smooth, point.states
+        if problem.dynamics.curved:
+            force = problem.slopes(point.states, point.variables, point.hinges)[0]
+        jacobian, bending = piece.derivatives(force, point.held)
+        jacobian, tracked = jacobian.double(), None
+        if smooth.tracking:
+            weights = smooth.tracking.curvature
+            by_step = weights.unflatten(1, (problem.steps, -1))
+            if not problem.dynamics.causal:
+                tracked = (jacobian * weights.unsqueeze(2)).mT @ jacobian
+            elif piece.is_steady and (by_step == by_step[:, :1]).all():
+                tracked = _toeplitz_gram(jacobian, weights, problem.steps)
+            else:
+                tracked = _causal_gram(jacobian, weights, problem.steps)
+        others = smooth.coupling(point.states, problem.controls(point.variables), jacobian)
+        parts = [part for part in (tracked, bending, others) if part is not None]
+        coupling = problem.pad(sum(parts[1:], parts[0]), 2) if parts else None
+        jacobian = problem.pad(jacobian)
+        return cls(point.above, jacobian, jacobian.abs(), coupling)
+
+
+def _causal_gram(jacobian: Tensor, weights: Tensor, steps: int) -> Tensor:
+    """J' diag(w) J, from the blocks on and below the diagonal: a quarter of the arithmetic."""
+    batch, readings, size = jacobian.shape
+    n, m = readings // steps, size // steps
+    stride = -(-_BLOCK // m)
+    gram = jacobian.new_empty(batch, size, size)
+    for step in range(0, steps, stride):
+        start, stop = step * m, (step + stride) * m
+        later = jacobian[:, step * n :, :stop]
+        block = (later[:, :, start:] * weights[:, step * n :, None]).mT @ later
+        gram[:, start:stop, :stop] = block
+        gram[:, :start, start:stop] = block[:, :, :start].mT
+    return gram
+
+
+def _toeplitz_gram(jacobian: Tensor, weights: Tensor, steps: int) -> Tensor:
+    """The same where nothing changes with time, so each step's term is the last one's, shifted."""
+    n, m = jacobian.shape[1] // steps, jacobian.shape[2] // steps
+    last = jacobian[:, -n:]
+    gram = (last * weights[:, -n:, None]).mT @ last
+    for start in reversed(range(0, (steps - 1) * m, m)):
+        gram[:, start : start + m, :-m] += gram[:, start + m : start + 2 * m, m:]
+    return gram

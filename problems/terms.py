@@ -1,0 +1,154 @@
+"""From cost terms and limits to the smooth part and the hinges of a control problem."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from convexgraph.nn import Curvature
+from convexgraph.problems import costs
+from convexgraph.problems.analysis import is_exact
+from convexgraph.problems.hinges import Block, Hinges
+from convexgraph.problems.opaque import RowFunction, in_double
+from convexgraph.problems.reader import Reader
+from convexgraph.problems.smooth import Smooth, Squares
+
+
+class Given(NamedTuple):
+    """A built-in term, with its checked weight and target."""
+
+    term: costs.Weighted
+    weight: Tensor
+    target: Tensor
+
+
+def read_terms(reader: Reader, cost: costs.Cost, reference: Any, last: Tensor) -> list[Given]:
+    """Read the built-in terms of `cost`.
+
+    Args:
+        last: what the controls' changes are taken from, `(..., steps, m)`; see `Smooth.changes`.
+    """
+    given = []
+    for term in cost.terms():
+        if not isinstance(term, costs.Weighted):
+            continue
+        node = "sensor" if isinstance(term, costs.Referenced) else "actuator"
+        weight, target = reader.read(f"{term.name}'s weight", term.weight, node), last
+        term.check_weight(weight)
+        if isinstance(term, costs.Effort):
+            target = reader.read("Effort's target", term.target, node)
+        elif isinstance(term, costs.Referenced) and term.reference is not None:
+            target = reader.read(f"{term.name}'s reference", term.reference, node)
+        elif isinstance(term, costs.Referenced):
+            if reference is None:
+                raise ValueError(
+                    f"{term.name}'s reference is missing: pass a reference in the call"
+                )
+            target = reader.read("reference", reference, node)
+        given.append(Given(term, weight, target))
+    return given
+
+
+def smooth_part(reader: Reader, cost: costs.Cost, given: list[Given]) -> Smooth:
+    rows = reader.batch.numel()
+
+    def squares(kind: type, node: str) -> Squares:
+        pairs = [entry[1:] for entry in given if isinstance(entry.term, kind)]
+        if not pairs:
+            return Squares(
+                *[reader.like.new_empty(rows, 0, reader.steps * reader.counts[node])] * 2
+            )
+        columns = zip(*pairs, strict=True)
+        return Squares(*(torch.stack([reader.flat(t, node) for t in c], 1) for c in columns))
+
+    prices = [reader.flat(g.weight, "actuator") for g in given if isinstance(g.term, costs.Price)]
+    customs = [
+        RowFunction(
+            partial(_call_custom, term.name, in_double(term.function)),
+            reader.batch,
+            reader.steps,
+            torch.arange(rows, device=reader.like.device),
+        )
+        for term in cost.terms()
+        if isinstance(term, costs.Custom)
+    ]
+    return Smooth(
+        squares(costs.Tracking, "sensor"),
+        squares(costs.Effort, "actuator"),
+        squares(costs.Slew, "actuator"),
+        torch.stack(prices).sum(0) if prices else None,
+        tuple(customs),
+        reader.counts["actuator"],
+    )
+
+
+def hinge_part(
+    reader: Reader, given: list[Given], limits: dict[str, Tensor], last: Tensor, shape: Curvature
+) -> tuple[Hinges, Tensor]:
+    """The hinges, and the prices of the peaks' levels."""
+    steps, m, rows = reader.steps, reader.counts["actuator"], reader.batch.numel()
+    peaks = [entry.weight for entry in given if isinstance(entry.term, costs.Peak)]
+    blocks, none = list[Block](), reader.like.new_empty(rows, 0)
+    levels, weights, prices = [none], [none], [none]
+    matrices = [reader.like.new_empty(0, steps * m + len(peaks))]
+
+    def add(name: str, kind: Any, sign: int, level: Tensor, weight: Tensor) -> None:
+        trend: Literal["rising", "falling"] = "rising" if sign > 0 else "falling"
+        blocks.append(Block(name, kind, level.shape[1], sign, not sign or is_exact(trend, shape)))
+        levels.append(level)
+        weights.append(weight)
+
+    def add_limit(name: str, sign: int, level: Tensor, node: str) -> None:
+        level = reader.flat(level, node, torch.inf)
+        add(name, "hard", sign, level.where(level.isfinite(), 0.0), level.isfinite().double())
+
+    def totals() -> Tensor:
+        return reader.like.new_ones(steps).diag().repeat_interleave(m, dim=1)
+
+    for term, weight, target in given:
+        if isinstance(term, costs.OneSided):
+            sign, kind = (1 if term.readings == "rising" else -1), ("linear", "squared")
+            level = sign * reader.flat(target, "sensor")
+            add(term.name, kind[term.power - 1], sign, level, reader.flat(weight, "sensor"))
+    for name, sign in (("floor", -1), ("ceiling", 1)):
+        if name in limits:
+            add_limit(name, sign, sign * limits[name], "sensor")
+    if "budget" in limits:
+        add_limit("budget", 0, limits["budget"], "total")
+        matrices.append(functional.pad(totals(), (0, len(peaks))))
+    for sign in (1, -1) if "rate" in limits else ():
+        add_limit("rate", 0, limits["rate"] + sign * last, "actuator")
+        ones = reader.like.new_full((steps * m,), sign)
+        matrices.append(functional.pad(ones.diag() - ones[m:].diag(-m), (0, len(peaks))))
+    for index, weight in enumerate(peaks):
+        # The price carries the weight's size, so that the level has the units of the controls.
+        weight = reader.flat(weight, "actuator")
+        price = weight.amax(1, keepdim=True)
+        shares = (weight / price.where(price > 0, 1.0)).where(price > 0, 1.0)
+        own = reader.like.new_zeros(rows, steps, len(peaks))
+        own[:, :, index] = -1
+        matrices.append(torch.cat([totals() * shares.unsqueeze(1), own], dim=2))
+        add("Peak", "linear", 0, price.new_zeros(rows, steps), 2 * price.expand(-1, steps))
+        prices.append(price)
+    if peaks:
+        matrices = [matrix.expand(rows, -1, -1) for matrix in matrices]
+    level, weight = torch.cat(levels, dim=1), torch.cat(weights, dim=1)
+    return Hinges(tuple(blocks), torch.cat(matrices, dim=-2), level, weight), torch.cat(prices, 1)
+
+
+def _call_custom(
+    name: str, function: Callable[..., Any], states: Tensor, controls: Tensor
+) -> Tensor:
+    value, batch = function(states, controls), states.shape[:-2]
+    if not isinstance(value, Tensor) or value.dtype != torch.float64:
+        found = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"{name} returned {found}: compute it in torch, from its float64 arguments")
+    if value.shape[: len(batch)] != batch or value.ndim > len(batch) + 2:
+        raise ValueError(
+            f"{name} returned shape {tuple(value.shape)} for the batch shape {tuple(batch)}: "
+            "keep those axes first, and add at most two"
+        )
+    return value
