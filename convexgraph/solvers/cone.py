@@ -19,11 +19,13 @@ def solve_by_cone(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tens
     """Return the step and its multipliers. The layer takes no warm start."""
     batch, hinges, size = local.rows.shape
     with cone_layer(batch, size, hinges + 2 * size, hinges) as layer:
-        whitening = Whitening(local.hessian())
-        identity = torch.eye(size).to(local.rows).expand(batch, -1, -1)
-        hinge_rows = local.rows * (local.caps > 0).unsqueeze(2)
-        rows, lengths = whitening.rows(torch.cat([hinge_rows, identity, -identity], dim=1))
-        linear = whitening.gradient(local.gradient)
+        # Rounding can make two equal bounds cross, so a fixed variable is cut loose instead.
+        free, identity = local.lower < local.upper, torch.eye(size).to(local.rows)
+        whitening = Whitening(local.hessian() * (free[:, None] & free[:, :, None] | (identity > 0)))
+        matrix = [local.rows * (local.caps > 0).unsqueeze(2), identity, -identity]
+        matrix = [part * free.unsqueeze(1) for part in matrix]
+        rows, lengths = whitening.rows(torch.cat(matrix, dim=1))
+        linear = whitening.gradient(local.gradient * free)
         soft, spans = local.softness > 0, lengths[:, :hinges]
         # A hinge's slack is counted from its present value, and a squared hinge's from zero.
         slacks = local.offsets.relu() / spans
@@ -44,4 +46,6 @@ def solve_by_cone(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tens
     on_hinges, upper, lower = (multipliers * unit / lengths).split([hinges, size, size], dim=1)
     if hinges:
         on_hinges = on_hinges.minimum(local.caps).where(soft | (on_floors[0] > 0), local.caps)
-    return whitening.step(solution * unit), torch.cat([on_hinges, upper - lower], dim=1)
+    step = whitening.step(solution * unit)
+    bounds = (upper - lower).where(free, -local.lagrangian_gradient(step, on_hinges))
+    return step, torch.cat([on_hinges, bounds], dim=1)

@@ -71,7 +71,7 @@ class Program:
 
 
 def build(problem: ControlProblem, cost: Cost, point: Tensor, lift: Lift, batched: bool) -> Program:
-    """The program that linearises `problem` at the controls `point`, and lifts some of its units."""
+    """The program that linearises `problem` at the controls `point`, and lifts some units."""
     sheet, shape = Sheet(len(problem)), (problem.steps, -1)
     controls = cp.Variable((problem.steps, problem.smooth.actuators), name="controls")
     lifted, linear = readings(sheet, problem, point, controls, lift)
