@@ -33,6 +33,12 @@ class Rows:
         names = [field.name for field in fields(self)]
         return type(self)(*(put(getattr(self, name), getattr(other, name)) for name in names))
 
+    def where(self, kept: Tensor, other: Self) -> Self:
+        """This record in the rows where the mask `kept` is true, and `other` in the rest."""
+        if kept.all() or not kept.any():
+            return self if kept.all() else other
+        return self.overwritten((~kept).nonzero().squeeze(1), other.select(~kept))
+
     @classmethod
     def concatenate(cls, records: list[Self]) -> Self:
         """The rows of all `records`, one record after another."""

@@ -1,7 +1,8 @@
 """The memory of a sequential solve, and the choices made from it: what to lift, how to damp.
 
-Each local problem is built at the latest trial, good or bad, since a bad trial shows which kinks
-matter. A damping term pulls towards the best point so far, and grows while trials fail.
+On piecewise linear dynamics, each local problem is built at the latest trial, good or bad, since a
+bad trial shows which kinks matter. On smooth ones it is built at the best point so far. A damping
+term pulls towards that point, and grows while trials fail.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import Rows, positive, right_product
+from convexgraph.problems.batched import Rows, positive
 from convexgraph.problems.certificate import FEASIBLE
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Network
@@ -17,8 +18,8 @@ from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.optimality import Optimality
 from convexgraph.problems.point import NEAR_KINK, Point
 from convexgraph.solvers.elastic import Elastic
+from convexgraph.solvers.forecast import Forecast
 
-_COST_ROUNDING = 1e-12
 _NEW_UNITS = 16
 _LEAST_GAIN = 0.01
 
@@ -103,23 +104,11 @@ class Search(Rows):
         return replace(local, gradient=gradient, curvature=local.curvature.maximum(floor) + damping)
 
     def judge(
-        self, problem: ControlProblem, local: LocalProblem, trial: Point, optimality: Optimality
+        self, problem: ControlProblem, trial: Point, forecast: Forecast, optimality: Optimality
     ) -> "Search":
-        """Move to `trial`, which `local` led to, and adapt the damping."""
-        hinges, elastic = problem.hinges, self.elastic
-        elastic = elastic.reprice(trial) if hinges.limited else elastic
-        best, merit = (
-            elastic.merit(self.best_cost, self.best_values),
-            elastic.merit(trial.cost, trial.values),
-        )
-        predicted = elastic.merit(*_predict(problem, local, self.point, trial))
-        rounding = best.abs() + optimality.forces.amax(1)
-        if len(hinges):
-            prices = (hinges.prices + elastic.prices).where(~hinges.squared, trial.hinges)
-            rounding = rounding + (prices * optimality.sizes).sum(1)
-        rounding = _COST_ROUNDING * rounding
-        gain, surprise = best - merit, merit - predicted
-        better = gain >= -rounding
+        """Move to `trial`, or on smooth dynamics, stay if it failed. Adapt the damping."""
+        (gain, surprise), rounding = forecast.outcome(trial), forecast.rounding
+        better, competitive = gain >= -rounding, gain >= -100 * rounding
         # Coming back to the best point is no success, or two trials could alternate for ever.
         success = gain + rounding >= _LEAST_GAIN * surprise.relu()
         ends = torch.stack([self.best_variables, self.point.variables])
@@ -127,38 +116,30 @@ class Search(Rows):
         # The curvature that the local problem lacked along this step.
         missing = 2 * (surprise.maximum(-gain) - rounding).relu() / distance.clamp_min(1e-300)
         failures = (self.failures + 1) * ~success
-        # One failure is free, since the next step often cures it: it lifts the units that this one
-        # crossed, and returns to the curved limits that this one left.
-        raised = (4 * self.damping).maximum(missing).where(failures > 1, self.damping)
-        lowered = (self.damping / 4).minimum(missing).where(gain > surprise, self.damping)
         moved = (trial.inputs - self.point.inputs).abs_().mul_(1.001)
-        competitive = gain >= -100 * rounding
-        if hinges.limited:
-            limits = hinges.weight - hinges.prices
+        if problem.dynamics.curved:
+            raised = (4 * self.damping).maximum(missing / 4)
+            lowered = (self.damping / 4).where(gain + rounding > surprise, self.damping)
+            lowered = lowered.where(gain < 10 * self.damping * distance, lowered / 100)
+            trial, better = trial.where(success, self.point), success
+        else:
+            # One failure is free, since the next step lifts the units that this one crossed.
+            raised = (4 * self.damping).maximum(missing).where(failures > 1, self.damping)
+            lowered = (self.damping / 4).minimum(missing).where(gain > surprise, self.damping)
+            lowered = lowered * (missing > 0)
+        if problem.hinges.limited:
+            limits = problem.hinges.weight - problem.hinges.prices
             competitive |= (self.best_values * limits > FEASIBLE * optimality.sizes).any(1)
         return Search(
             self.rows,
             trial,
-            elastic,
+            forecast.elastic,
             trial.variables.where(better.unsqueeze(1), self.best_variables),
             trial.cost.where(better, self.best_cost),
             trial.values.where(better.unsqueeze(1), self.best_values),
-            (lowered * (missing > 0)).where(success, raised),
+            lowered.where(success, raised),
             moved.maximum(self.motion * torch.where(success, 0.01, 1.0).unsqueeze(1)),
             failures,
-            competitive,
+            competitive | problem.dynamics.curved,
             optimality.residual,
         )
-
-
-def _predict(
-    problem: ControlProblem, local: LocalProblem, point: Point, trial: Point
-) -> tuple[Tensor, Tensor]:
-    """The cost and the hinges' values that the local problem at `point` expected at `trial`."""
-    step, count = trial.variables - point.variables, len(problem.hinges)
-    values = local.offsets + right_product(local.rows, step)
-    crossing = (local.caps * (values.relu() - local.offsets.relu()))[:, count:].sum(1)
-    cost = point.cost + ((local.gradient + local.bend(step) / 2) * step).sum(1) + crossing
-    if count:
-        cost = cost + problem.hinges.cost(values[:, :count]) - problem.hinges.cost(point.values)
-    return cost, values[:, :count]

@@ -11,10 +11,12 @@ from convexgraph.problems.certificate import FEASIBLE, proves_infeasible
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Derivatives
 from convexgraph.problems.linearisation import Linearisation
-from convexgraph.problems.local import LocalProblem, localise
+from convexgraph.problems.local import localise
 from convexgraph.problems.optimality import Optimality, assess, estimate
 from convexgraph.problems.point import NEAR_KINK, Point
 from convexgraph.solvers.convexify import solve_convexified
+from convexgraph.solvers.corrections import correct, shifted
+from convexgraph.solvers.forecast import Forecast
 from convexgraph.solvers.linearise import SINGLE_PRECISION_ITERATIONS, linearise
 from convexgraph.solvers.search import Search
 from convexgraph.solvers.solution import Solution, Status
@@ -71,7 +73,8 @@ class Sequential:
                 piece = search.point.piece(problem)
 
             slow = optimality.residual > _GOOD_PROGRESS * search.residual
-            stale = (linearisation.above != search.point.above).any(1) | problem.curved
+            bent = problem.curved and search.point is not before
+            stale = (linearisation.above != search.point.above).any(1) | bent
             if (slow & stale).any() or iteration == SINGLE_PRECISION_ITERATIONS:
                 linearisation = linearise(problem, search.point, piece, iteration)
         if len(finished) == 1:
@@ -88,7 +91,6 @@ class Sequential:
         first: bool,
     ) -> Search:
         point, (lifted, caps) = search.point, search.choose_units(problem, optimality)
-        local: LocalProblem
         local, guess = localise(
             problem, point, piece, linearisation, optimality.gradient, lifted, caps
         )
@@ -96,13 +98,23 @@ class Sequential:
             elastic, local = search.elastic.relax(problem, local, optimality)
             search = replace(search, elastic=elastic)
         damped = search.damp(problem, local, optimality, self.flatness)
-        solve = partial(self.subsolver, guess=guess, first=first)
-        if problem.curved:
-            solved = solve_convexified(solve, damped, guess, problem.scale, self.flatness)
-        else:
-            solved = solve(damped)
-        trial = take_step(problem, point, optimality, solved, lifted, caps)
-        return search.judge(problem, local, trial, optimality)
+
+        def attempt(earlier: Point | None = None) -> Point:
+            posed, jacobian = damped, linearisation.jacobian
+            if earlier is not None:
+                posed = shifted(problem, damped, jacobian, point, earlier)
+            solve = partial(self.subsolver, guess=guess, first=first)
+            if problem.curved:
+                solved = solve_convexified(solve, posed, guess, problem.scale, self.flatness)
+            else:
+                solved = solve(posed)
+            return take_step(problem, point, optimality, solved, lifted, caps)
+
+        trial, best = attempt(), (search.best_cost, search.best_values)
+        forecast = Forecast.of(problem, local, search.elastic, optimality, (point, trial), best)
+        if problem.dynamics.curved:
+            trial = correct(attempt, trial, forecast)
+        return search.judge(problem, trial, forecast, optimality)
 
     def _status(
         self, problem: ControlProblem, search: Search, optimality: Optimality

@@ -2,7 +2,7 @@
 
 Primal-dual active-set steps finish in one to five small factorisations from a fair guess, but
 they can cycle. Rows on which they do not settle go to an augmented Lagrangian method, which is
-slower and always converges.
+slower and always converges. Where that takes long, an interior point method starts it afresh.
 """
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from convexgraph.problems.local import LocalProblem
 from convexgraph.solvers.qp.active_set import pivot
 from convexgraph.solvers.qp.augmented import augmented_lagrangian
+from convexgraph.solvers.qp.interior import interior_point
 from convexgraph.solvers.qp.splitting import guess_bounds
 
 __all__ = ["solve_local"]
@@ -28,10 +29,20 @@ def solve_local(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor
     """
     count, size = local.rows.shape[1:]
     if first and count > _FEW_ROWS * size:
-        return augmented_lagrangian(local, guess)
+        return _solve_safely(local, guess)
     start = torch.cat([guess[:, :count], guess_bounds(local)], dim=1) if first else guess
     step, multipliers, solved = pivot(local, start)
     if not solved.all():
         left = ~solved
-        step[left], multipliers[left] = augmented_lagrangian(local.select(left), guess[left])
+        step[left], multipliers[left] = _solve_safely(local.select(left), guess[left])
+    return step, multipliers
+
+
+def _solve_safely(local: LocalProblem, guess: Tensor) -> tuple[Tensor, Tensor]:
+    step, multipliers, solved = augmented_lagrangian(local, guess)
+    if not solved.all():
+        left = ~solved
+        local = local.select(left)
+        near, forces = interior_point(local, guess[left])
+        step[left], multipliers[left], _ = augmented_lagrangian(local, forces, near)
     return step, multipliers

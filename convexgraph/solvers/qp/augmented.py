@@ -11,13 +11,20 @@ from convexgraph.problems.batched import diagonal, right_product
 from convexgraph.problems.local import LocalProblem
 from convexgraph.solvers.qp.equalities import active_rows, row_compliance, solve_equalities
 
-_NEWTON_STEPS = 400
-_FIRST_PENALTY, _PENALTY_GROWTH, _LAST_PENALTY = 10.0, 10.0, 1e10
-_TOLERANCE = 1e-13
+_NEWTON_STEPS = 60
+_FIRST_PENALTY, _NEAR_PENALTY, _PENALTY_GROWTH, _LAST_PENALTY = 10.0, 1e5, 10.0, 1e10
+_TOLERANCE, _LEAST_PROGRESS = 1e-13, 1e-2
 
 
-def augmented_lagrangian(local: LocalProblem, multipliers: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the step and its multipliers, starting from a guess of the latter."""
+def augmented_lagrangian(
+    local: LocalProblem, multipliers: Tensor, start: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the step, its multipliers, and for each batch row whether they settled.
+
+    Args:
+        multipliers: a guess of them.
+        start: a step near the solution, if one is known.
+    """
     count = local.caps.shape[1]
     # In these units every value costs about the same to move, so one penalty suits all.
     stiffness = torch.cat([1 / row_compliance(local), local.hessian_diagonal], dim=1)
@@ -25,8 +32,11 @@ def augmented_lagrangian(local: LocalProblem, multipliers: Tensor) -> tuple[Tens
     softness = torch.cat([local.softness, torch.zeros_like(local.upper)], dim=1)
     is_bound = torch.arange(upper.shape[1], device=upper.device) >= count
     values = torch.cat([local.offsets, torch.zeros_like(local.upper)], dim=1)
-    level = torch.full_like(upper[:, :1], _FIRST_PENALTY)
+    if start is not None:
+        values = values + torch.cat([right_product(local.rows, start), start], dim=1)
+    level = torch.full_like(upper[:, :1], _FIRST_PENALTY if start is None else _NEAR_PENALTY)
     finished, updated = torch.zeros_like(level, dtype=torch.bool), True
+    worst = torch.zeros_like(level)
     for _ in range(_NEWTON_STEPS):
         if updated:
             give = 1 / (level * stiffness)
@@ -42,19 +52,24 @@ def augmented_lagrangian(local: LocalProblem, multipliers: Tensor) -> tuple[Tens
         gaps = corners - values.unsqueeze(1)
         length, clear = _line_search(gaps, change, penalty, curvature.unsqueeze(1))
         values = values.addcmul(length, change)
+        # A value that ends on a corner passes it again and again, by rounding alone.
+        clear |= move.abs().amax(1, True) <= _TOLERANCE * target.abs().amax(1, True)
         updated = bool(clear.any())
         if updated:
             root = stiffness.sqrt()
             error = ((found - multipliers).abs() / root).amax(1, keepdim=True) / level
             size = (found.abs() / root + (values * root).abs() * is_bound).amax(1, keepdim=True)
             multipliers = found.where(clear, multipliers)
-            finished |= clear & ~(error > _TOLERANCE * size)
+            # Where H is nearly flat, `size` is so large that the guess alone could pass that test.
+            worst = worst.maximum(error * clear)
+            settled = (error <= _LEAST_PROGRESS * worst) | (level >= _LAST_PENALTY)
+            finished |= clear & (error.isnan() | settled & (error <= _TOLERANCE * size))
             if finished.all():
                 break
             grown = (level * _PENALTY_GROWTH).clamp_max(_LAST_PENALTY)
             level = grown.where(clear & ~finished, level)
     multipliers[:, :count].clamp_(torch.zeros_like(local.caps), local.caps)
-    return values[:, count:], multipliers
+    return values[:, count:], multipliers, finished.squeeze(1)
 
 
 def _newton(
