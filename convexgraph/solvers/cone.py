@@ -20,6 +20,7 @@ FLATNESS = 1e-5
 # It needs curvature in every variable, so each slack gets a little, centred on its
 # present value. That shortens a step by about this share, and vanishes at the optimum.
 _SLACK_CURVATURE = 1e-5
+_LEAST_SOFTNESS = 1e-8
 _FAR = 1e15
 _WIDENING, _WINDOWS = 100.0, 8
 
@@ -38,7 +39,7 @@ def solve_by_cone(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tens
             return torch.nn.functional.pad(tensor, (0, 2 * size), value=value)
 
         bounds = guess[:, hinges:] * free
-        known = torch.cat([guess[:, :hinges], bounds.relu(), (-bounds).relu()], dim=1) * lengths
+        known = [guess[:, :hinges].minimum(local.caps), bounds.relu(), (-bounds).relu()]
         solution, multipliers = _in_windows(
             layer,
             whitening.gradient(local.gradient * free),
@@ -46,7 +47,7 @@ def solve_by_cone(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tens
             torch.cat([local.offsets, -local.upper, local.lower], dim=1) / lengths,
             extended(local.caps, torch.inf) * lengths,
             extended(local.softness, 0.0) / lengths.square(),
-            known,
+            torch.cat(known, dim=1) * lengths,
             hinges,
         )
     on_hinges, upper, lower = (multipliers / lengths).split([hinges, size, size], dim=1)
@@ -67,6 +68,9 @@ def _in_windows(
     hinges: int,
 ) -> tuple[Tensor, Tensor]:
     """Solve the whitened problem, whose rows are the hinges and then the bounds."""
+    # A stiff squared hinge is softened around its present multiplier.
+    added = (_LEAST_SOFTNESS - softness).relu() * (softness > 0)
+    offsets, softness = offsets + added * known, softness + added
     misfit = (offsets - softness * known) / (1 + softness)
     misfit = misfit.maximum(-known).minimum(caps - known)
     errors = torch.cat([linear + left_product(known, rows), misfit], dim=1)
@@ -78,7 +82,7 @@ def _in_windows(
         values = (offsets - softness * least) / unit
         # A hinge's slack is counted from its present value, and a squared hinge's from zero.
         present = values[:, :hinges].relu().masked_fill(soft, 0)
-        limits = (torch.nn.functional.pad(present, (0, rows.shape[1] - hinges)) - values)
+        limits = torch.nn.functional.pad(present, (0, rows.shape[1] - hinges)) - values
         parameters = [(linear + left_product(least, rows)) / unit, rows, limits.clamp_max(_FAR)]
         if hinges:
             stretch = softness[:, :hinges].where(soft, 1 / _SLACK_CURVATURE).sqrt()

@@ -16,9 +16,7 @@ _ROUNDS = 3
 _PROGRESS = 0.7
 
 
-def correct(
-    attempt: Callable[[Point], Point], trial: Point, forecast: Forecast
-) -> Point:
+def correct(attempt: Callable[[Point], Point], trial: Point, forecast: Forecast) -> Point:
     """Improve a disappointing `trial`. `attempt` takes the same step, knowing how one turned out."""
     gain, surprise = forecast.outcome(trial)
     hopeful = surprise > gain.maximum(forecast.rounding)
