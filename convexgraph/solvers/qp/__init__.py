@@ -16,7 +16,7 @@ from convexgraph.solvers.qp.splitting import guess_bounds
 
 __all__ = ["solve_local"]
 
-# With more rows for each control than this, active-set steps from a cold guess rarely settle.
+# With more corners for each control than this, active-set steps from a cold guess rarely settle.
 _FEW_ROWS = 0.25
 
 
@@ -28,7 +28,7 @@ def solve_local(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor
         first: the guess does not come from an earlier local problem.
     """
     count, size = local.rows.shape[1:]
-    if first and count > _FEW_ROWS * size:
+    if first and (local.softness == 0).sum(1).max() > _FEW_ROWS * size:
         return _solve_safely(local, guess)
     start = torch.cat([guess[:, :count], guess_bounds(local)], dim=1) if first else guess
     step, multipliers, solved = pivot(local, start)

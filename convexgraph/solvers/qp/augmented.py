@@ -11,7 +11,7 @@ from convexgraph.problems.batched import diagonal, right_product
 from convexgraph.problems.local import LocalProblem
 from convexgraph.solvers.qp.equalities import active_rows, row_compliance, solve_equalities
 
-_NEWTON_STEPS = 60
+_NEWTON_STEPS = 90
 _FIRST_PENALTY, _NEAR_PENALTY, _PENALTY_GROWTH, _LAST_PENALTY = 10.0, 1e5, 10.0, 1e10
 _TOLERANCE, _LEAST_PROGRESS = 1e-13, 1e-2
 
