@@ -5,25 +5,42 @@ import platform
 
 import torch
 
-from benchmarks import demo, gradients, prediction, sizes, speed
+from benchmarks import (
+    census,
+    certified,
+    demo,
+    exactness,
+    gradients,
+    prediction,
+    shortcuts,
+    sizes,
+    speed,
+)
 
 SECTIONS = {
     "prediction": prediction.report,
     "speed": speed.report,
+    "certified": certified.report,
+    "exactness": exactness.report,
+    "census": census.report,
+    "shortcuts": shortcuts.report,
     "gradients": gradients.report,
     "sizes": sizes.report,
     "demo": demo.report,
 }
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-parser.add_argument("--seed", type=int, default=20_000, help="the first layout's seed")
-arguments = parser.parse_args()
-if unknown := set(arguments.sections) - set(SECTIONS):
-    parser.error(f"no section is called {', '.join(sorted(unknown))}")
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--seed", type=int, default=20_000, help="the first layout's seed")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"no section is called {', '.join(sorted(unknown))}")
 
-threads = torch.get_num_threads()
-print(f"torch {torch.__version__}, {threads} threads, {platform.machine()}, seed {arguments.seed}")
-for name in arguments.sections or SECTIONS:
-    print(f"\n## {name}")
-    SECTIONS[name](arguments.seed)
+    threads = torch.get_num_threads()
+    print(
+        f"torch {torch.__version__}, {threads} threads, {platform.machine()}, seed {arguments.seed}"
+    )
+    for name in arguments.sections or SECTIONS:
+        print(f"\n## {name}")
+        SECTIONS[name](arguments.seed)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import convexgraph as cg
-from convexgraph.training.recipes import train
+from convexgraph.training.recipes import RECIPES, train
 
 BOUNDS = (0.0, 50.0)
 EFFORT = {"Tracking": 2.5e-8, "Shortfall": 1e-3}
@@ -44,6 +44,7 @@ def draw_case(
     heaters: int = 50,
     horizon: int = 10,
     batch: tuple[int, ...] = (),
+    plant: str = "heat",
 ) -> Case:
     """History and reference from the plant under U(0, 30), each sensor's reference then scaled."""
     draw: dict[str, Any] = {
@@ -52,7 +53,7 @@ def draw_case(
     }
     layout = cg.Layout.random(sensors, heaters, batch=batch, **draw)
     controls = 30 * torch.rand(*batch, 20 + horizon, heaters, **draw)
-    states = cg.plants.Heat(layout).rollout(controls)
+    states = RECIPES[plant].plant(layout).rollout(controls)
     reference = states[..., 20:, :] * (1 + 0.15 * torch.randn(*batch, 1, sensors, **draw))
     if goal == "Shortfall":
         reference = torch.full_like(reference, 0.2)

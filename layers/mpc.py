@@ -20,6 +20,7 @@ from convexgraph.problems.analysis import Analysis, analyse
 from convexgraph.problems.assembly import Predictor, assemble, curvature_of
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.costs import Cost
+from convexgraph.problems.declarations import check_declarations
 from convexgraph.problems.dynamics import Network
 from convexgraph.problems.errors import SolveError
 from convexgraph.problems.limits import ROW_LIMITS, Limits, read_limits
@@ -116,13 +117,14 @@ class MPCLayer(nn.Module):
             reference: the readings to aim for; it broadcasts to `(..., horizon, n)`.
             warm_start: a plan, or controls, to start from. In a loop, pass `plan.shifted()`.
         """
-        settings = self._settings(cost, bounds, floor, ceiling, budget, rate)
-        problem, start, batch = self._assemble(layout, past, reference, *settings, warm_start)
+        cost, limits = self._settings(cost, bounds, floor, ceiling, budget, rate)
+        problem, start, batch = self._assemble(layout, past, reference, cost, limits, warm_start)
         names, group, parts = row_names(batch), _group_size(problem, past), []
         for first in range(0, len(problem) or 1, group):
             rows = slice(first, first + group)
             part = problem if len(problem) <= group else problem.select(rows)
-            parts.append(self._solve(part, None if start is None else start[rows], names[rows]))
+            begin = None if start is None else start[rows]
+            parts.append(self._solve(part, cost, begin, names[rows]))
         status, iterations, value, residual, gap, *series = map(torch.cat, zip(*parts, strict=True))
 
         given = [*given_tensors(layout, past).values(), reference]
@@ -210,7 +212,7 @@ class MPCLayer(nn.Module):
         return assemble(self.model, layout, past, self.horizon, cost, reference, limits, controls)
 
     def _solve(
-        self, problem: ControlProblem, start: Tensor | None, names: list[str]
+        self, problem: ControlProblem, cost: Cost, start: Tensor | None, names: list[str]
     ) -> list[Tensor]:
         with torch.inference_mode():
             if len(problem):
@@ -222,8 +224,10 @@ class MPCLayer(nn.Module):
         failed = solution.status > Status.APPROXIMATE
         if self.on_failure == "raise" and failed.any():
             raise SolveError(describe_rows(solution, failed, names))
-        controls, states, cost = attach_gradients(problem, solution, self.gradient, names)
-        scalars = [solution.status, solution.iterations, cost, solution.residual, solution.gap]
+        if problem.convex and problem.smooth.customs and len(problem):
+            check_declarations(problem, cost, solution.point)
+        controls, states, value = attach_gradients(problem, solution, self.gradient, names)
+        scalars = [solution.status, solution.iterations, value, solution.residual, solution.gap]
         return [*scalars, controls, states, *flat_duals(problem, solution.point)]
 
 

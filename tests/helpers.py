@@ -32,31 +32,6 @@ def heat_model():
 
 
 @torch.no_grad()
-def curved_model(seed, **kind):
-    """Random weights for controls in [-1, 1], with each unit's kink in the middle of its inputs."""
-    torch.manual_seed(seed)
-    model = cg.ICGRNN(width=4, rank=8, waves=4, slope=0.25, **kind).double()
-    model.scales.control_range.copy_(torch.tensor([-1.0, 1.0]))
-    model.kernel.spectrum.normal_(0, 20)
-    model.kernel.radial.weight.normal_(0, 10)
-    last = model.update.layers[-1].weight
-    last[:, :4].uniform_(0, 0.5)
-    last[:, 4:] *= 0.2
-    model.decoder.layers[-1].weight[:, 4:] *= 0.05
-    layout = cg.Layout.random(8, 4, dtype=DOUBLE)
-    past = cg.History(torch.rand(4, 8) - 0.5, torch.rand(4, 4))
-    controls = 2 * torch.rand(16, 5, 4, dtype=DOUBLE) - 1
-    for stage, network in ((1, model.update), (2, model.decoder)):
-        for depth in range(len(network.activations)):
-            rollout = model.condition(layout, past)
-            _, cell, decoder = rollout.run(controls)
-            source = rollout.circuits[stage].activations[depth][2]
-            inputs = torch.stack([values[source] for values in (cell if stage == 1 else [decoder])])
-            network.layers[depth].bias -= inputs.flatten(0, -2).median(0).values
-    return model
-
-
-@torch.no_grad()
 def curved_case(model, seed, sensors=6, actuators=3, horizon=4, batch=(), offset=0.0):
     """A layout, a history, and a reference `offset` standard deviations above a reachable one."""
     draw = {"generator": generator(seed), "dtype": DOUBLE}
@@ -76,16 +51,6 @@ def heat_case(seed, sensors=6, actuators=3, horizon=4, batch=()):
     states = cg.plants.Heat(layout).rollout(controls)
     reference = states[..., 8:, :] * (1 + 0.15 * torch.randn(*batch, 1, sensors, **draw))
     return layout, cg.History(states[..., 4:8, :], controls[..., 4:8, :]), reference
-
-
-@torch.no_grad()
-def units_on_kinks(model, layout, past, controls):
-    """How many units have an input of zero, counted on the plain rollout."""
-    rollout = model.condition(layout, past)
-    _, cell, decoder = rollout.run(controls)
-    inputs = [values[source] for values in cell for *_, source in rollout.cell.activations]
-    inputs += [decoder[source] for *_, source in rollout.decoder.activations]
-    return sum(int((z.abs() < 1e-9).sum()) for z in inputs)
 
 
 def directional_derivatives(function, tensors, step=1e-6, seed=0):

@@ -7,17 +7,16 @@ import torch
 
 import convexgraph as cg
 from convexgraph.problems import cone
+from benchmarks.curved import curved_model, units_on_kinks
 from tests.helpers import (
     COSTS,
     DOUBLE,
     curved_case,
-    curved_model,
     directional_derivatives,
     heat_case,
     heat_model,
     normal,
     relative,
-    units_on_kinks,
 )
 
 both_paths = pytest.mark.parametrize("gradient", ["cone", "kkt"])

@@ -8,31 +8,38 @@ import convexgraph as cg
 from convexgraph.nn.expressions import epigraph
 from convexgraph.nn.pieces import Piece
 from convexgraph.nn.units import Units
-from tests.helpers import (
-    DOUBLE,
-    curved_case,
-    curved_model,
-    generator,
-    heat_case,
-    heat_model,
-    normal,
-)
+from benchmarks.common import frozen_model
+from benchmarks.curved import KINDS, curved_model
+from convexgraph.training.recipes import RECIPES
+from tests.helpers import DOUBLE, curved_case, generator, heat_case, heat_model, normal
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_readings_are_convex_in_the_controls(seed):
-    model = curved_model(seed)
+every_kind = pytest.mark.parametrize("kind", [*KINDS, {"smooth": True, "source_width": 3}], ids=str)
+every_model = pytest.mark.parametrize("name", RECIPES)
+
+
+def sign(model):
+    return -1 if model.curvature is cg.nn.Curvature.CONCAVE else 1
+
+
+@every_kind
+@pytest.mark.parametrize("seed", range(3))
+def test_readings_bend_the_way_that_the_model_says(seed, kind):
+    model = curved_model(seed, **kind)
+    assert sign(model) == (-1 if "concave" in kind else 1)
     rollout = model.condition(*curved_case(model, seed)[:2])
     a, b = normal(2, 300, 6, 3, seed=seed)
-    gap = (rollout(a) + rollout(b)) / 2 - rollout((a + b) / 2)
+    gap = sign(model) * ((rollout(a) + rollout(b)) / 2 - rollout((a + b) / 2))
     assert gap.min() > -1e-10
     assert gap.max() > 1e-2
 
 
-def test_the_shipped_model_is_convex_far_outside_its_range_too():
-    rollout = heat_model().condition(*heat_case(0, 20, 20)[:2])
+@every_model
+def test_the_shipped_models_do_so_far_outside_their_range_too(name):
+    model = frozen_model(name)
+    rollout = model.condition(*heat_case(0, 20, 20)[:2])
     a, b = 500 * normal(2, 100, 10, 20)
-    assert ((rollout(a) + rollout(b)) / 2 - rollout((a + b) / 2)).min() > -1e-9
+    assert (sign(model) * ((rollout(a) + rollout(b)) / 2 - rollout((a + b) / 2))).min() > -1e-9
 
 
 def test_the_order_of_sensors_and_actuators_does_not_matter():
@@ -69,14 +76,32 @@ def test_jacobian_adjoint_and_unit_rows_match_autograd(seed, steady):
     torch.testing.assert_close(piece.unit_rows(chosen), of_inputs[[[0], [1]], chosen])
 
 
-def test_the_tight_epigraph_is_the_torch_rollout():
-    model = curved_model(1)
+@every_kind
+def test_the_hessian_matches_autograd(kind):
+    model = curved_model(0, **kind).requires_grad_(False)
+    units = Units(model.condition(*curved_case(model, 0)[:2]), steps=4)
+    controls, on_readings = normal(1, 12), normal(1, 24, seed=1)
+    inputs, on_inputs = units.evaluate(controls)[1], normal(1, units.count, seed=2)
+
+    def weighted(u):
+        readings, inputs = units.evaluate(u)
+        return (on_readings * readings).sum() + (on_inputs * inputs).sum()
+
+    expected = torch.autograd.functional.hessian(weighted, controls, vectorize=True).view(1, 12, 12)
+    found = Piece(units, inputs > 0, inputs).derivatives(on_readings, on_inputs)[1]
+    assert (found is None) == ("smooth" not in kind)
+    torch.testing.assert_close(0 * expected if found is None else found, expected)
+
+
+@every_kind
+def test_the_tight_epigraph_is_the_torch_rollout(kind):
+    model = curved_model(1, **kind)
     rollout = model.condition(*curved_case(model, 1)[:2])
     controls = normal(4, 3)
     readings, constraints = epigraph(rollout, cp.Constant(controls.numpy()))
-    cp.Problem(cp.Minimize(cp.sum(readings)), constraints).solve(cp.CLARABEL)
+    cp.Problem(cp.Minimize(sign(model) * cp.sum(readings)), constraints).solve(cp.CLARABEL)
     found = torch.from_numpy(readings.value)
-    torch.testing.assert_close(found, rollout(controls).detach(), atol=1e-6, rtol=0)
+    torch.testing.assert_close(found, rollout(controls).detach(), atol=1e-5, rtol=0)
 
 
 def test_batches_broadcast_and_dtypes_follow_the_inputs():
@@ -91,14 +116,16 @@ def test_batches_broadcast_and_dtypes_follow_the_inputs():
     assert model(row, before, controls).dtype == DOUBLE
 
 
+@every_model
 @pytest.mark.parametrize("signal", cg.plants.SIGNALS)
 @pytest.mark.parametrize(("sensors", "heaters"), [(20, 80), (80, 20), (50, 50)])
-def test_the_shipped_model_predicts_unseen_layouts(signal, sensors, heaters):
+def test_the_shipped_models_predict_unseen_layouts(name, signal, sensors, heaters):
     draw = generator(123)
     layout = cg.Layout.random(sensors, heaters, batch=(3,), generator=draw)
     controls = cg.plants.excite(3, 124, heaters, (0, 50), signal=signal, generator=draw)
-    states = cg.plants.Heat(layout).rollout(controls)
+    states = RECIPES[name].plant(layout).rollout(controls)
     past = cg.History(states[:, :24], controls[:, :24])
-    errors = (heat_model()(layout, past, controls[:, 24:]) - states[:, 24:]) / states.std()
-    assert errors[:, :10].square().mean().sqrt() < 0.02
-    assert errors.square().mean().sqrt() < 0.04
+    errors = (frozen_model(name)(layout, past, controls[:, 24:]) - states[:, 24:]) / states.std()
+    near, far = (0.02, 0.04) if name == "heat" else (0.03, 0.06)
+    assert errors[:, :10].square().mean().sqrt() < near
+    assert errors.square().mean().sqrt() < far

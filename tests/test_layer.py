@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import convexgraph as cg
+from benchmarks.curved import curved_model
 from tests.helpers import (
     COSTS,
     DOUBLE,
     curved_case,
-    curved_model,
     directional_derivatives,
     heat_case,
     heat_model,

@@ -18,15 +18,8 @@ from convexgraph.solvers.cone import solve_by_cone
 from convexgraph.solvers.qp import solve_local
 from convexgraph.solvers.qp.augmented import augmented_lagrangian
 from convexgraph.solvers.qp.interior import interior_point
-from tests.helpers import (
-    COSTS,
-    curved_case,
-    curved_model,
-    heat_case,
-    heat_model,
-    normal,
-    units_on_kinks,
-)
+from benchmarks.curved import curved_model, units_on_kinks
+from tests.helpers import COSTS, curved_case, heat_case, heat_model, normal
 
 exact_solvers = pytest.mark.parametrize("solver", ["newton", "cone"])
 TIGHT = {"tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-11}

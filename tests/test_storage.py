@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 
 import convexgraph as cg
-from tests.helpers import curved_case, curved_model, normal
+from benchmarks.curved import curved_model
+from tests.helpers import curved_case, normal
 
 
 @pytest.fixture

@@ -7,6 +7,9 @@ import convexgraph as cg
 from tests.helpers import DOUBLE, directional_derivatives, generator
 
 GRID = torch.cartesian_prod(*[torch.linspace(-0.4, 0.4, 9, dtype=DOUBLE)] * 2)
+every_plant = pytest.mark.parametrize(
+    "kind", [cg.plants.Heat, cg.plants.Joule, cg.plants.Radiating]
+)
 
 
 def mode(kx, ky):
@@ -38,25 +41,45 @@ def test_a_step_is_400_euler_substeps_with_bilinear_weights():
     torch.testing.assert_close(plant.field, field)
 
 
-def test_batches_steps_and_rollouts_agree():
+def test_joule_is_the_heat_plant_under_the_square_of_its_controls():
+    layout, controls = cg.Layout.random(5, 3, dtype=DOUBLE), 50 * torch.rand(6, 3, dtype=DOUBLE)
+    expected = cg.plants.Heat(layout).rollout(0.03 * controls**2)
+    torch.testing.assert_close(cg.plants.Joule(layout).rollout(controls), expected)
+
+
+def test_radiating_settles_where_losses_and_conduction_meet_the_source():
+    plant = cg.plants.Radiating(cg.Layout(GRID, GRID))
+    for _ in range(60):
+        plant.step(torch.full((81,), 30.0, dtype=DOUBLE))
+    field, inner = plant.field, plant.field[1:-1, 1:-1]
+    around = field[2:, 1:-1] + field[:-2, 1:-1] + field[1:-1, 2:] + field[1:-1, :-2]
+    lost = 14 * inner**4 - (around - 4 * inner) / 0.01
+    torch.testing.assert_close(lost, torch.full_like(lost, 30), atol=1e-6, rtol=0)
+    with pytest.raises(ValueError, match="pass smaller controls"):
+        plant.step(torch.full((81,), 1e4))
+
+
+@every_plant
+def test_batches_steps_and_rollouts_agree(kind):
     layout = cg.Layout.random(5, 3, batch=(2,), dtype=DOUBLE)
     controls = 50 * torch.rand(4, 1, 6, 3, dtype=DOUBLE)
-    plant = cg.plants.Heat(layout)
+    plant = kind(layout)
     first = plant.step(controls[..., 0, :])
     whole = plant.rollout(controls)
     stepped = [first, *(plant.step(u) for u in controls.unbind(-2)[1:])]
     torch.testing.assert_close(torch.stack(stepped, -2), whole)
-    alone = cg.plants.Heat(cg.Layout(layout.sensors[1], layout.actuators[1]))
+    alone = kind(cg.Layout(layout.sensors[1], layout.actuators[1]))
     torch.testing.assert_close(alone.rollout(controls[2, 0]), whole[2, 1])
     assert not plant.reset().any()
 
 
-def test_readings_are_differentiable_in_positions():
+@every_plant
+def test_readings_are_differentiable_in_positions(kind):
     layout = cg.Layout.random(5, 3, dtype=DOUBLE)
     controls = 50 * torch.rand(6, 3, dtype=DOUBLE)
     positions = [layout.sensors, layout.actuators]
     torch.testing.assert_close(
-        *directional_derivatives(lambda: cg.plants.Heat(layout).rollout(controls)[-1], positions)
+        *directional_derivatives(lambda: kind(layout).rollout(controls)[-1], positions)
     )
 
 
