@@ -31,7 +31,7 @@ def written_cost(problem: Problem, states: Any, controls: Any) -> cp.Expression:
     error, total = states - problem.reference.detach().numpy(), cp.Constant(0)
     for term in problem.cost.terms():
         weight = np.broadcast_to(
-            term.weight, (error if "ignored" != term.readings else controls).shape
+            term.weight, (error if term.readings != "ignored" else controls).shape
         )
         if isinstance(term, cg.Peak):
             total += cp.max(cp.sum(cp.multiply(weight, controls), axis=1))

@@ -1,11 +1,12 @@
 """The cross-check of both gradient paths against finite differences, for a loss of your own."""
 
 import copy
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import pairwise
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from convexgraph.checks import check_positive
 from convexgraph.differences import Probe, Slopes
-from convexgraph.layers import MPCLayer
+from convexgraph.layers import MPCLayer, Plan
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.errors import NotUniqueError
 from convexgraph.solvers import Solution, Solver
@@ -23,6 +24,8 @@ from convexgraph.solvers import Solution, Solver
 _STEPS = (1e-5, 1e-6, 1e-7, 1e-8)
 # A derivative below this share of the loss is lost in the rounding of a difference.
 _LEAST_SLOPE = 1e-5
+# The loss may be 0, so this share of what the controls' whole range could add counts as its size.
+_RANGE_SHARE = 0.1
 
 
 class Verdict(StrEnum):
@@ -75,6 +78,15 @@ def check_gradients(
         raise ValueError('inputs is empty: name the tensors to check, as in {"heaters": positions}')
     layer, generator = copy.copy(mpc), torch.Generator().manual_seed(seed)
     layer.solver = replay = _Replay(mpc.solver)
+    stakes = []
+
+    def watched(*arguments: Any, **options: Any) -> Plan:
+        plan, width = type(mpc).forward(layer, *arguments, **options), replay.width
+        if plan.controls.requires_grad:
+            plan.controls.register_hook(lambda slope: stakes.append(width * float(slope.norm())))
+        return plan
+
+    vars(layer)["forward"] = watched
 
     def evaluate() -> Tensor:
         replay.calls = 0
@@ -92,7 +104,8 @@ def check_gradients(
         for layer.gradient in ("cone", "kkt"):
             value, found = everything.gradients()
             paths.append(found)
-        results = {name: _judge(probe, value, paths, tolerance) for name, probe in probes.items()}
+        least = _LEAST_SLOPE * max(abs(value), _RANGE_SHARE * max(stakes, default=0.0))
+        results = {n: _judge(probe, value, least, paths, tolerance) for n, probe in probes.items()}
     except NotUniqueError:
         unclear = GradientCheck(Verdict.NOT_DIFFERENTIABLE, reason="the optimum is not unique")
         results = dict.fromkeys(groups, unclear)
@@ -105,7 +118,7 @@ class _Replay:
     """Starts each solve where the same one first ended, so that all stay at one local optimum."""
 
     def __init__(self, solver: Solver) -> None:
-        self.solver, self.ends, self.calls = solver, list[Tensor](), 0
+        self.solver, self.ends, self.calls, self.width = solver, list[Tensor](), 0, 0.0
 
     def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
         if self.calls < len(self.ends):
@@ -117,16 +130,16 @@ class _Replay:
             solution = again if again.ok.all() else solution
         if self.calls == len(self.ends):
             self.ends.append(solution.point.variables)
-        self.calls += 1
+        self.calls, self.width = self.calls + 1, float(problem.scale.min())
         return solution
 
 
 def _judge(
-    probe: Probe, value: float, paths: list[dict[int, Tensor]], tolerance: float
+    probe: Probe, value: float, least: float, paths: list[dict[int, Tensor]], tolerance: float
 ) -> GradientCheck:
     cone, kkt = (probe.terms(path) for path in paths)
     ends = (float(cone.sum()), float(kkt.sum()))
-    size = max(float(kkt.norm()), abs(ends[1]), _LEAST_SLOPE * abs(value))
+    size = max(float(kkt.norm()), abs(ends[1]), least)
     tried: list[tuple[float, float, Slopes]] = []
     for step in _STEPS:
         if (slopes := probe.slopes(value, step)) is None:
@@ -140,7 +153,7 @@ def _judge(
         return GradientCheck(Verdict.NOT_DIFFERENTIABLE, *ends, reason="one side has no plan")
     smooth = [entry for entry in tried if entry[0] <= tolerance and entry[1] <= 10 * tolerance]
     # Curvature's share of the jump shrinks with the step, and rounding's grows. A corner's stays.
-    for (_, jump, longer), (_, _, shorter) in list(itertools.pairwise(tried))[-2:]:
+    for (_, jump, longer), (_, _, shorter) in list(pairwise(tried))[-2:]:
         if not smooth and jump > tolerance and abs(shorter.jump / longer.jump - 1) < 0.3:
             reason = (
                 f"the slope is {shorter.backward:.4g} on one side, {shorter.forward:.4g} beyond"

@@ -98,4 +98,5 @@ class ControlProblem:
         """The same problem with `function` applied to each of its tensors."""
         parts = {n: getattr(self, n).map(function) for n in ("dynamics", "smooth", "hinges")}
         vectors = ("peaks", "lower", "upper", "scale", "centre")
-        return replace(self, **parts | {n: function(getattr(self, n), 1) for n in vectors})
+        parts.update({name: function(getattr(self, name), 1) for name in vectors})
+        return replace(self, **parts)

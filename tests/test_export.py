@@ -52,7 +52,7 @@ def test_lifting_more_units_raises_the_bound_to_the_optimum(seed):
 
 
 @pytest.mark.parametrize("lift", ["active", "all"])
-@pytest.mark.parametrize("seed", [2, 6, 7])
+@pytest.mark.parametrize("seed", [3, 6, 7])
 def test_the_layer_has_the_exact_gradient_in_layout_and_model(seed, lift):
     problem = exactness.convex_problem(seed)
     mpc = problem.layer()

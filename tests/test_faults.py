@@ -79,7 +79,7 @@ def test_a_price_that_saturates_every_heater_has_a_zero_gradient(pair):
 
 @every_pair
 def test_one_unreachable_ceiling_is_named_or_masked(pair):
-    layout, past, reference = heat_case(0)
+    layout, past, _ = heat_case(0)
     ceiling = torch.tensor([0.05, 0.06, -1.0, 0.07], dtype=DOUBLE).view(4, 1, 1)
     positions = layout.actuators.requires_grad_()
     with pytest.raises(cg.SolveError, match="batch row 2 ended as INFEASIBLE"):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import convexgraph as cg
-from convexgraph.problems import cone
 from benchmarks.curved import curved_model, units_on_kinks
+from convexgraph.problems import cone
 from tests.helpers import (
     COSTS,
     DOUBLE,

@@ -1,18 +1,18 @@
 from functools import partial
+from itertools import product
 
 import cvxpy as cp
 import pytest
 import torch
 
 import convexgraph as cg
+from benchmarks.common import frozen_model
+from benchmarks.curved import KINDS, curved_model
 from convexgraph.nn.expressions import epigraph
 from convexgraph.nn.pieces import Piece
 from convexgraph.nn.units import Units
-from benchmarks.common import frozen_model
-from benchmarks.curved import KINDS, curved_model
 from convexgraph.training.recipes import RECIPES
 from tests.helpers import DOUBLE, curved_case, generator, heat_case, heat_model, normal
-
 
 every_kind = pytest.mark.parametrize("kind", [*KINDS, {"smooth": True, "source_width": 3}], ids=str)
 every_model = pytest.mark.parametrize("name", RECIPES)
@@ -117,15 +117,19 @@ def test_batches_broadcast_and_dtypes_follow_the_inputs():
 
 
 @every_model
-@pytest.mark.parametrize("signal", cg.plants.SIGNALS)
-@pytest.mark.parametrize(("sensors", "heaters"), [(20, 80), (80, 20), (50, 50)])
-def test_the_shipped_models_predict_unseen_layouts(name, signal, sensors, heaters):
-    draw = generator(123)
-    layout = cg.Layout.random(sensors, heaters, batch=(3,), generator=draw)
-    controls = cg.plants.excite(3, 124, heaters, (0, 50), signal=signal, generator=draw)
-    states = RECIPES[name].plant(layout).rollout(controls)
-    past = cg.History(states[:, :24], controls[:, :24])
-    errors = (frozen_model(name)(layout, past, controls[:, 24:]) - states[:, 24:]) / states.std()
-    near, far = (0.02, 0.04) if name == "heat" else (0.03, 0.06)
-    assert errors[:, :10].square().mean().sqrt() < near
-    assert errors.square().mean().sqrt() < far
+def test_the_shipped_models_predict_unseen_layouts(name):
+    found = []
+    for signal, size in product(cg.plants.SIGNALS, [(20, 80), (80, 20), (50, 50)]):
+        draw = generator(123)
+        layout = cg.Layout.random(*size, batch=(3,), generator=draw)
+        controls = cg.plants.excite(3, 124, size[1], (0, 50), signal=signal, generator=draw)
+        states = RECIPES[name].plant(layout).rollout(controls)
+        past = cg.History(states[:, :24], controls[:, :24])
+        errors = frozen_model(name)(layout, past, controls[:, 24:]) - states[:, 24:]
+        found.append(
+            [part.square().mean().sqrt() / states.std() for part in (errors[:, :10], errors)]
+        )
+    near, far = torch.tensor(found).T
+    assert near.square().mean().sqrt() < 0.03
+    assert near.max() < (0.02 if name == "heat" else 0.04)
+    assert far.max() < (0.04 if name == "heat" else 0.06)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import convexgraph as cg
+from benchmarks.curved import curved_model, units_on_kinks
 from convexgraph.nn.expressions import epigraph
 from convexgraph.problems.assembly import assemble
 from convexgraph.problems.cone import cone_problem
@@ -18,7 +19,6 @@ from convexgraph.solvers.cone import solve_by_cone
 from convexgraph.solvers.qp import solve_local
 from convexgraph.solvers.qp.augmented import augmented_lagrangian
 from convexgraph.solvers.qp.interior import interior_point
-from benchmarks.curved import curved_model, units_on_kinks
 from tests.helpers import COSTS, curved_case, heat_case, heat_model, normal
 
 exact_solvers = pytest.mark.parametrize("solver", ["newton", "cone"])

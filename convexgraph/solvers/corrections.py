@@ -17,7 +17,7 @@ _PROGRESS = 0.7
 
 
 def correct(attempt: Callable[[Point], Point], trial: Point, forecast: Forecast) -> Point:
-    """Improve a disappointing `trial`. `attempt` takes the same step, knowing how one turned out."""
+    """Improve a disappointing `trial`. `attempt` repeats the step, knowing how one turned out."""
     gain, surprise = forecast.outcome(trial)
     hopeful = surprise > gain.maximum(forecast.rounding)
     for _ in range(_ROUNDS):

@@ -13,7 +13,7 @@ from convexgraph.solvers.qp.equalities import active_rows, row_compliance, solve
 
 _NEWTON_STEPS = 90
 _FIRST_PENALTY, _NEAR_PENALTY, _PENALTY_GROWTH, _LAST_PENALTY = 10.0, 1e5, 10.0, 1e10
-_TOLERANCE, _LEAST_PROGRESS = 1e-13, 1e-2
+_TOLERANCE = 1e-13
 
 
 def augmented_lagrangian(
@@ -36,7 +36,7 @@ def augmented_lagrangian(
         values = values + torch.cat([right_product(local.rows, start), start], dim=1)
     level = torch.full_like(upper[:, :1], _FIRST_PENALTY if start is None else _NEAR_PENALTY)
     finished, updated = torch.zeros_like(level, dtype=torch.bool), True
-    worst = torch.zeros_like(level)
+    before = torch.full_like(level, torch.inf)
     for _ in range(_NEWTON_STEPS):
         if updated:
             give = 1 / (level * stiffness)
@@ -58,12 +58,12 @@ def augmented_lagrangian(
         if updated:
             root = stiffness.sqrt()
             error = ((found - multipliers).abs() / root).amax(1, keepdim=True) / level
-            size = (found.abs() / root + (values * root).abs() * is_bound).amax(1, keepdim=True)
+            primal, dual = ((part.abs()).amax(1, True) for part in (values * root, found / root))
             multipliers = found.where(clear, multipliers)
-            # Where H is nearly flat, `size` is so large that the guess alone could pass that test.
-            worst = worst.maximum(error * clear)
-            settled = (error <= _LEAST_PROGRESS * worst) | (level >= _LAST_PENALTY)
-            finished |= clear & (error.isnan() | settled & (error <= _TOLERANCE * size))
+            # Where H is nearly flat the multipliers dwarf the values, and rounding sets the limit.
+            stalled = (error > before / 2) & (error <= _TOLERANCE * dual)
+            finished |= clear & (stalled | ~(error > _TOLERANCE * primal))
+            before = error.where(clear, before)
             if finished.all():
                 break
             grown = (level * _PENALTY_GROWTH).clamp_max(_LAST_PENALTY)
