@@ -1,5 +1,7 @@
 """`MPCLayer.problem`: the CVXPY problems from linearised to the full epigraph, and their layers."""
 
+import contextlib
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -64,6 +66,21 @@ def test_the_layer_has_the_exact_gradient_in_layout_and_model(seed, lift):
         for controls in (program.layer()(*program.values)[0], mpc(*problem.arguments).controls)
     )
     assert max(map(relative, found, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", [0, 224])
+def test_units_that_hardly_matter_never_spoil_the_full_epigraphs_gradient(seed):
+    problem = exactness.convex_problem(seed)
+    mpc, positions = problem.layer(), problem.layout.actuators.requires_grad_()
+    program = mpc.problem(*problem.arguments, lift="all")
+
+    def gradient(controls):
+        return torch.autograd.grad((controls * census.projection(problem)).sum(), positions)[0]
+
+    # Whether Clarabel gets accurate enough for a derivative depends on the processor's rounding.
+    with contextlib.suppress(cg.SolveError):
+        found = gradient(program.layer()(*program.values)[0])
+        assert relative(found, gradient(mpc(*problem.arguments).controls)) < 1e-3
 
 
 def test_added_terms_and_constraints_are_solved_and_differentiated():

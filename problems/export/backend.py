@@ -17,10 +17,13 @@ from convexgraph.problems.errors import SolveError
 # It aims for the first error, and an answer needs the second.
 _AIM, _ANSWER = 1e-14, 1e-8
 # Above these errors, derivatives of full epigraphs begin to be wrong in the first digits.
-_LINEAR_DERIVATIVE, _CURVED_DERIVATIVE = 3e-13, 1e-10
+_LINEAR_DERIVATIVE, _CURVED_DERIVATIVE = 1e-12, 1e-10
 # Units that hardly matter drown in the default regularisation, and others need it.
 _REGULARISATIONS = (1e-8, 1e-12, 1e-14, 1e-10)
-_RIDGE = 1e-15
+_RIDGES = (1e-7, 1e-9, 1e-11, 1e-13, 1e-15)
+_REFINEMENTS = 6
+# Misfits of the adjoint system, as shares of its right-hand side.
+_NEAR, _ENOUGH, _EXACT = 1e-2, 1e-5, 1e-10
 
 
 class _Solved(NamedTuple):
@@ -78,7 +81,7 @@ class CheckedClarabel(SolverInterface):
             error = np.max([result.r_prim, result.r_dual / min(cost, 1), gap])
             if error <= (_ANSWER if best is None else best.error):
                 best = _Solved(hessian / unit, matrix, x, s, z, unit, error)
-            if error <= _LINEAR_DERIVATIVE:
+            if error <= _LINEAR_DERIVATIVE / 3:
                 break
             unit *= cost
         if best is None:
@@ -101,10 +104,7 @@ class CheckedClarabel(SolverInterface):
         system = sparse.block_array(
             [[hessian, matrix.T], [-on_slacks @ matrix, on_duals]]
         ).T.tocsc()
-        factors = splu(system + _RIDGE * sparse.eye_array(system.shape[0], format="csc"))
-        wanted = np.concatenate([dprimal, ddual * unit])
-        adjoint = factors.solve(wanted)
-        adjoint += factors.solve(wanted - system @ adjoint)
+        adjoint = _least_solution(system, np.concatenate([dprimal, ddual * unit]))
         direction, pushes = adjoint[: len(x)], on_slacks.T @ adjoint[len(x) :]
         rows, columns = self._rows
         on_rows = (
@@ -123,6 +123,32 @@ class CheckedClarabel(SolverInterface):
         places = (np.r_[index, tails, heads[tails]], np.r_[index, heads[tails], tails])
         arrows = (np.r_[v[heads], v[tails], v[tails]] / (s + z)[heads][places[0]] for v in (s, z))
         return [sparse.csr_array((arrow, places), (len(s), len(s))) for arrow in arrows]
+
+
+def _least_solution(system: sparse.csc_array, wanted: np.ndarray) -> np.ndarray:
+    """Solve with ever smaller ridges, for as long as that does not blow the solution up.
+
+    Units that hardly matter make the system nearly singular. An exact solution would turn the
+    solver's errors in them into errors of the whole gradient.
+    """
+    kept, error, size = wanted, np.inf, np.abs(wanted).max()
+    for ridge in _RIDGES:
+        factors = splu(system + ridge * sparse.eye_array(len(wanted), format="csc"))
+        solution, misfit = np.zeros_like(wanted), wanted
+        for _ in range(_REFINEMENTS):
+            solution += factors.solve(misfit)
+            misfit = wanted - system @ solution
+        if error <= _NEAR * size and np.abs(solution).max() > 10 * np.abs(kept).max():
+            break
+        kept, error = solution, np.abs(misfit).max()
+        if error <= _EXACT * size:
+            break
+    if error <= _ENOUGH * size:
+        return kept
+    raise SolveError(
+        "the cone problem's solution has no clear derivative: it may not be unique. "
+        "Add an Effort term, or lift fewer units"
+    )
 
 
 def _pattern(index: Any) -> tuple[np.ndarray, np.ndarray]:
