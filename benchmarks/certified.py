@@ -1,5 +1,6 @@
 """Convex problems: the time to a certified optimum, against Adam and against the full epigraph."""
 
+import math
 import multiprocessing
 import re
 from collections.abc import Iterator
@@ -88,7 +89,7 @@ def _against_epigraph(name: str, seed: int) -> Iterator[list[str]]:
             f"{1e3 * median(ours):.0f} ms",
             f"{median(theirs):.1f} s",
             f"{median(ratios):.0f}x ({min(ratios):.0f} to {max(ratios):.0f})",
-            f"{median(errors):.0%}",
+            f"{median(errors):.0%}" if math.isfinite(median(errors)) else "(the true one is 0)",
         ]
 
 

@@ -1,6 +1,7 @@
 """How wrong the usual shortcuts are, on the small problems of `census` and `exactness`."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -61,20 +62,22 @@ def gradient_errors(problem: Problem) -> Iterator[tuple[str, float]]:
     arguments = (cg.Layout(problem.layout.sensors, positions), problem.past, problem.reference)
 
     def gradient(controls: Tensor) -> Tensor:
-        return torch.autograd.grad((controls * census.projection(problem)).sum(), positions)[0]
+        loss = (controls * census.projection(problem)).sum()
+        return torch.autograd.grad(loss, positions, retain_graph=True)[0]
 
     try:
         plan = problem.layer()(*arguments)
         exact = gradient(plan.controls)
     except cg.SolveError:
         return
-    if exact.norm() < 1e-6 * plan.controls.abs().max():
+    if exact.norm() < 1e-6 * problem.limits["bounds"][1]:
         return
 
     def attempt(name: str, controls: Callable[[], Tensor]) -> tuple[str, float]:
         try:
-            error = float((gradient(controls()) - exact).norm() / exact.norm())
-        except cg.SolveError:
+            with warnings.catch_warnings(action="ignore"):
+                error = float((gradient(controls()) - exact).norm() / exact.norm())
+        except RuntimeError:  # a SolveError, or a failed factorisation in Moreau
             return f"{name}: no gradient", math.inf
         return name, math.inf if math.isnan(error) else error
 

@@ -54,7 +54,7 @@ def test_lifting_more_units_raises_the_bound_to_the_optimum(seed):
 
 
 @pytest.mark.parametrize("lift", ["active", "all"])
-@pytest.mark.parametrize("seed", [3, 6, 7])
+@pytest.mark.parametrize("seed", [6, 7, 54])
 def test_the_layer_has_the_exact_gradient_in_layout_and_model(seed, lift):
     problem = exactness.convex_problem(seed)
     mpc = problem.layer()
@@ -65,6 +65,7 @@ def test_the_layer_has_the_exact_gradient_in_layout_and_model(seed, lift):
         torch.autograd.grad((controls * census.projection(problem)).sum(), leaves)
         for controls in (program.layer()(*program.values)[0], mpc(*problem.arguments).controls)
     )
+    assert expected[0].norm() > 1e-3
     assert max(map(relative, found, expected)) < 1e-5
 
 
@@ -81,6 +82,15 @@ def test_units_that_hardly_matter_never_spoil_the_full_epigraphs_gradient(seed):
     with contextlib.suppress(cg.SolveError):
         found = gradient(program.layer()(*program.values)[0])
         assert relative(found, gradient(mpc(*problem.arguments).controls)) < 1e-3
+
+
+def test_a_limit_that_the_controls_hardly_reach_keeps_its_gradient():
+    problem = draw_problem(36)
+    mpc, positions = problem.layer(), problem.layout.actuators.requires_grad_()
+    plan, program = mpc(*problem.arguments), mpc.problem(*problem.arguments)
+    assert plan.duals.ceiling.max() > 1e6
+    both = (program.layer()(*program.values)[0], plan.controls)
+    assert relative(*(torch.autograd.grad(u.sum(), positions)[0] for u in both)) < 1e-6
 
 
 def test_added_terms_and_constraints_are_solved_and_differentiated():

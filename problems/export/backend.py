@@ -21,7 +21,7 @@ _LINEAR_DERIVATIVE, _CURVED_DERIVATIVE = 1e-12, 1e-10
 # Units that hardly matter drown in the default regularisation, and others need it.
 _REGULARISATIONS = (1e-8, 1e-12, 1e-14, 1e-10)
 _RIDGES = (1e-7, 1e-9, 1e-11, 1e-13, 1e-15)
-_REFINEMENTS = 6
+_DUAL_RIDGE, _REFINEMENTS = 1e-20, 6
 # Misfits of the adjoint system, as shares of its right-hand side.
 _NEAR, _ENOUGH, _EXACT = 1e-2, 1e-5, 1e-10
 
@@ -104,7 +104,7 @@ class CheckedClarabel(SolverInterface):
         system = sparse.block_array(
             [[hessian, matrix.T], [-on_slacks @ matrix, on_duals]]
         ).T.tocsc()
-        adjoint = _least_solution(system, np.concatenate([dprimal, ddual * unit]))
+        adjoint = _least_solution(system, np.concatenate([dprimal, ddual * unit]), len(x))
         direction, pushes = adjoint[: len(x)], on_slacks.T @ adjoint[len(x) :]
         rows, columns = self._rows
         on_rows = (
@@ -125,20 +125,24 @@ class CheckedClarabel(SolverInterface):
         return [sparse.csr_array((arrow, places), (len(s), len(s))) for arrow in arrows]
 
 
-def _least_solution(system: sparse.csc_array, wanted: np.ndarray) -> np.ndarray:
-    """Solve with ever smaller ridges, for as long as that does not blow the solution up.
+def _least_solution(system: sparse.csc_array, wanted: np.ndarray, count: int) -> np.ndarray:
+    """Solve with ever smaller ridges on the first `count` unknowns, until they blow up.
 
     Units that hardly matter make the system nearly singular. An exact solution would turn the
     solver's errors in them into errors of the whole gradient.
     """
     kept, error, size = wanted, np.inf, np.abs(wanted).max()
     for ridge in _RIDGES:
-        factors = splu(system + ridge * sparse.eye_array(len(wanted), format="csc"))
+        ridges = np.where(np.arange(len(wanted)) < count, ridge, _DUAL_RIDGE)
+        factors = splu(system + sparse.diags_array(ridges, format="csc"))
         solution, misfit = np.zeros_like(wanted), wanted
         for _ in range(_REFINEMENTS):
             solution += factors.solve(misfit)
             misfit = wanted - system @ solution
-        if error <= _NEAR * size and np.abs(solution).max() > 10 * np.abs(kept).max():
+        if (
+            error <= _NEAR * size
+            and np.abs(solution[:count]).max() > 10 * np.abs(kept[:count]).max()
+        ):
             break
         kept, error = solution, np.abs(misfit).max()
         if error <= _EXACT * size:
