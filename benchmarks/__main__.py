@@ -32,7 +32,7 @@ SECTIONS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-    parser.add_argument("--seed", type=int, default=20_000, help="the first layout's seed")
+    parser.add_argument("--seed", type=int, default=30_000, help="the first layout's seed")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")

@@ -11,6 +11,8 @@ import convexgraph as cg
 from benchmarks.common import BOUNDS, frozen_model
 from convexgraph.training.recipes import RECIPES
 
+PLANTS = ("heat", "joule", "radiating")
+
 PAPER_SIZE = (50, 50, 10)
 
 
@@ -50,7 +52,7 @@ def draw_problem(
     Args:
         convex: draw only the terms and limits that keep it convex.
     """
-    rng, plant = np.random.default_rng(seed), list(RECIPES)[seed % len(RECIPES)]
+    rng, plant = np.random.default_rng(seed), PLANTS[seed % len(PLANTS)]
     draw = {"generator": torch.Generator().manual_seed(seed), "dtype": torch.float64}
     n, m, horizon = size or (int(rng.integers(*ends)) for ends in ((2, 13), (1, 11), (2, 9)))
     layout = cg.Layout.random(n, m, **draw)

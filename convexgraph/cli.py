@@ -58,7 +58,8 @@ def demo(
 @app.command()
 def train(
     plant: Annotated[
-        Literal["heat", "joule", "radiating"], typer.Argument(help="The plant to model.")
+        Literal["heat", "joule", "radiating", "heat-grnn"],
+        typer.Argument(help="The plant to model; heat-grnn has no convexity constraint."),
     ] = "heat",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The model; PLANT.safetensors by default.")

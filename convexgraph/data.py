@@ -69,7 +69,7 @@ class Layout:
     def batch(cls, layouts: Sequence["Layout"]) -> "Layout":
         """Stack layouts of different sizes, padded at the end. Padded readings and controls are 0.
 
-        Whatever a history, a reference or a limit holds at the padding is ignored.
+        Any number that a history, a reference or a limit holds at the padding is ignored.
         """
         _check_single("layouts", layouts, cls)
         if any(layout.padded for layout in layouts):

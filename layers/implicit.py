@@ -17,6 +17,7 @@ from convexgraph.layers.adjoints import cone_adjoint, kkt_adjoint
 from convexgraph.layers.conditions import conditions
 from convexgraph.layers.plan import describe_rows
 from convexgraph.problems.active import ActiveProblem, active_problem
+from convexgraph.problems.basis import on_basis
 from convexgraph.problems.batched import left_product
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.errors import NotUniqueError, SolveError
@@ -107,9 +108,9 @@ class _Optimum(torch.autograd.Function):
         on_controls, on_states, on_cost = (part[setting.rows] for part in cotangents)
         if not (on_controls.any() or on_states.any()):
             return None, None, on_states, on_cost, None, None, None
-        active = setting.active or active_problem(
-            setting.problem, solution.point.select(setting.rows)
-        )
+        point = solution.point.select(setting.rows)
+        active = setting.active or active_problem(setting.problem, point)
+        active = on_basis(setting.problem, point, active)
         cotangent = setting.problem.pad(on_controls) + left_product(on_states, active.jacobian)
         undefined = active.moves_freely(cotangent)
         if undefined.any():

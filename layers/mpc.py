@@ -1,5 +1,6 @@
 """One step of model predictive control as a differentiable layer."""
 
+import math
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -95,6 +96,11 @@ class MPCLayer(nn.Module):
         for name in _LIMITS:
             hold(self, name, limits.get(name))
 
+    @property
+    def bounds(self) -> tuple[Quantity | None, Quantity | None]:
+        """The constructor's bounds. For others, pass `bounds=` in a call."""
+        return getattr(self, _LIMITS[0]), getattr(self, _LIMITS[1])
+
     def forward(
         self,
         layout: Layout | None,
@@ -175,6 +181,8 @@ class MPCLayer(nn.Module):
 
         cost, limits = self._settings(**changes)
         problem, point, batch = self._assemble(layout, past, reference, cost, limits, at)
+        if problem.smooth.customs and layout is not None and layout.padded:
+            raise ValueError("a Custom term's expression would see the padding: export each layout")
         if not len(problem):
             raise ValueError(f"the batch has shape {tuple(batch)}: a cone problem needs a row")
         if point is None:
@@ -197,7 +205,12 @@ class MPCLayer(nn.Module):
     ) -> tuple[Cost, Limits]:
         own = {name: limit for name in _LIMITS if (limit := getattr(self, name)) is not None}
         given = read_limits(bounds, floor=floor, ceiling=ceiling, budget=budget, rate=rate)
-        return _checked(self.cost if cost is None else cost), own | given
+        limits = {
+            name: limit
+            for name, limit in (own | given).items()
+            if name not in ROW_LIMITS or isinstance(limit, Tensor) or math.isfinite(limit)
+        }
+        return _checked(self.cost if cost is None else cost), limits
 
     def _assemble(
         self,

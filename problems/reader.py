@@ -23,7 +23,7 @@ class Reader:
         self.like, self.steps = past.states.new_empty(0, dtype=torch.float64), steps
         n, m = past.states.shape[-1], past.controls.shape[-1]
         self.counts = {"sensor": n, "actuator": m, "total": 1}
-        self._masks = {node: getattr(layout, f"{node}_mask", None) for node in self.counts}
+        self.masks = {node: getattr(layout, f"{node}_mask", None) for node in self.counts}
         self._batches = {"layout with history": batch}
 
     def read(self, name: str, value: Any, node: str, *, allow_infinite: bool = False) -> Tensor:
@@ -59,7 +59,7 @@ class Reader:
 
     def padded(self, tensor: Tensor, node: str, padding: float = 0.0) -> Tensor:
         """`tensor`, with the value `padding` at the nodes that are only padding."""
-        mask = self._masks[node]
+        mask = self.masks[node]
         return tensor if mask is None else tensor.where(mask.unsqueeze(-2), padding)
 
     def flat(self, tensor: Tensor, node: str, padding: float = 0.0) -> Tensor:

@@ -67,7 +67,7 @@ def smooth_part(reader: Reader, cost: costs.Cost, given: list[Given]) -> Smooth:
     prices = [reader.flat(g.weight, "actuator") for g in given if isinstance(g.term, costs.Price)]
     customs = [
         RowFunction(
-            partial(_call_custom, term.name, in_double(term.function)),
+            _unpadded(reader, partial(_call_custom, term.name, in_double(term.function))),
             reader.batch,
             reader.steps,
             torch.arange(rows, device=reader.like.device),
@@ -137,6 +137,31 @@ def hinge_part(
         matrices = [matrix.expand(rows, -1, -1) for matrix in matrices]
     level, weight = torch.cat(levels, dim=1), torch.cat(weights, dim=1)
     return Hinges(tuple(blocks), torch.cat(matrices, dim=-2), level, weight), torch.cat(prices, 1)
+
+
+def _unpadded(reader: Reader, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, called once for each size of layout in the batch, on the real nodes alone."""
+    nodes, batch = ("sensor", "actuator"), reader.batch
+    if all(reader.masks[node] is None for node in nodes) or not batch.numel():
+        return function
+    real = [reader.flat(reader.like.new_ones(1), node)[:, : reader.counts[node]] for node in nodes]
+    kinds, kind_of = torch.cat(real, dim=1).bool().unique(dim=0, return_inverse=True)
+
+    def total(*series: Tensor) -> Tensor:
+        result = series[0].new_zeros(batch.numel())
+        for index, kind in enumerate(kinds):
+            inside, masks = kind_of == index, kind.split([part.shape[-1] for part in series])
+            # The other rows take the values of one of this size, and their results are dropped.
+            rows = torch.arange(len(inside), device=kind.device)
+            rows = rows.where(inside, rows[inside][0]).view(batch)
+            parts = (
+                part.reshape(-1, *part.shape[-2:])[rows][..., mask.nonzero()[:, 0]]
+                for part, mask in zip(series, masks, strict=True)
+            )
+            result = result + function(*parts).reshape(len(inside), -1).sum(1) * inside
+        return result.view(batch)
+
+    return total
 
 
 def _call_custom(

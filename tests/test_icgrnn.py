@@ -15,7 +15,7 @@ from convexgraph.training.recipes import RECIPES
 from tests.helpers import DOUBLE, curved_case, generator, heat_case, heat_model, normal
 
 every_kind = pytest.mark.parametrize("kind", [*KINDS, {"smooth": True, "source_width": 3}], ids=str)
-every_model = pytest.mark.parametrize("name", RECIPES)
+every_model = pytest.mark.parametrize("name", ["heat", "joule", "radiating"])
 
 
 def sign(model):

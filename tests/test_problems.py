@@ -195,3 +195,57 @@ def test_padding_affects_nothing(model):
         found = (whole.controls[row, :, :m], whole.cost[row], gradients[row])
         torch.testing.assert_close(found, (alone.controls, alone.cost, expected))
         assert not whole.controls[row, :, m:].any()
+
+
+def _doubling(cost=None, horizon=3, **settings):
+    eye = torch.eye(2, dtype=torch.float64)
+    cost = cg.Tracking() + cg.Effort(0.1) if cost is None else cost
+    mpc = cg.MPCLayer(cg.LinearModel(0.9 * eye, eye), cost, horizon=horizon, **settings)
+    return mpc, cg.History(0 * eye[:1], 0 * eye[:1])
+
+
+@pytest.mark.parametrize("gradient", ["cone", "kkt"])
+def test_a_redundant_limit_gives_a_one_sided_gradient(gradient):
+    mpc, rest = _doubling(gradient=gradient)
+    rate, upper = (torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (1.0, 2.0))
+    mpc(None, rest, 50.0, rate=rate, bounds=(0, upper)).controls[:, 0].sum().backward()
+    # The controls are min(rate · step, upper), and the second one meets both.
+    assert (round(rate.grad.item(), 6), round(upper.grad.item(), 6)) in ((3, 1), (1, 2))
+
+
+@pytest.mark.parametrize("gradient", ["cone", "kkt"])
+@pytest.mark.parametrize("horizon", [3, 5])
+def test_a_rate_of_zero_has_the_gradient_of_a_small_one(gradient, horizon):
+    mpc, rest = _doubling(horizon=horizon, gradient=gradient)
+    rate = torch.tensor(0.0, dtype=torch.float64, requires_grad=True)
+    mpc(None, rest, 1.0, rate=rate).controls.sum().backward()
+    assert rate.grad.item() == pytest.approx(horizon * (horizon + 1))
+
+
+def test_a_custom_term_does_not_see_padding():
+    layouts = [cg.Layout.random(n, m, dtype=torch.float64) for n, m in ((3, 2), (6, 4), (3, 2))]
+    cost = cg.Custom(lambda x, u: (x.mean(-1) - 0.05) ** 2 + 1e-6 * u.mean(-1)) + cg.Effort(1e-6)
+    mpc, batch = cg.MPCLayer(cg.pretrained("heat"), cost, horizon=3), cg.Layout.batch(layouts)
+    together = mpc(batch, cg.History.rest(batch)).controls
+    for layout, controls in zip(layouts, together, strict=True):
+        alone = mpc(layout, cg.History.rest(layout)).controls
+        torch.testing.assert_close(controls[:, : layout.n_actuators], alone)
+
+
+def test_a_maximum_without_curvature_is_left():
+    mpc = cg.MPCLayer(lambda _, __, u: u**4, cg.Tracking(), horizon=1, bounds=(-2, 2))
+    assert mpc(None, _doubling()[1], 1.0).cost < 1e-12
+
+
+def test_an_infinite_limit_in_the_call_switches_the_layers_own_off():
+    mpc = cg.MPCLayer(cg.pretrained("heat"), cg.Excess(), floor=0.1)
+    assert mpc.explain(floor=-torch.inf).convex
+    assert not mpc.explain().convex
+    with pytest.raises(AttributeError):
+        mpc.bounds = (0, 1)
+
+
+def test_the_export_refuses_the_gradient_of_a_zero_weight():
+    mpc, rest = _doubling(cg.Tracking() + cg.Slew(torch.zeros((), requires_grad=True)))
+    with pytest.raises(ValueError, match="Slew's weight holds 0"):
+        mpc.problem(None, rest, 1.0)

@@ -1,6 +1,6 @@
 """Input-convex networks, each described once and read as values, tangents and CVXPY forms."""
 
-from convexgraph.nn.blocks import ConvexLinear, ConvexModule, PReLU
+from convexgraph.nn.blocks import ConvexLinear, ConvexModule, PReLU, constrain, project
 from convexgraph.nn.circuit import Circuit
 from convexgraph.nn.curvature import Curvature
 from convexgraph.nn.graph import PICGAT, PICGCN
@@ -26,4 +26,6 @@ __all__ = [
     "PReLU",
     "Rollout",
     "Signal",
+    "constrain",
+    "project",
 ]

@@ -1,14 +1,26 @@
 """Trainable parts. Each computes in the dtype of its input, whatever dtype its weights have."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from convexgraph.checks import as_floating
+from convexgraph.checks import as_floating, check_choice
 from convexgraph.nn.circuit import Circuit
 from convexgraph.nn.signals import Signal
+
+Constraint = Literal["abs", "softplus", "relu", "projection", "none"]
+_Map = Callable[[Tensor], Tensor]
+# For each constraint, the map from a stored ω to a weight, and one way back.
+CONSTRAINTS: dict[str, tuple[_Map, _Map]] = {
+    "abs": (torch.abs, torch.clone),
+    "softplus": (functional.softplus, lambda w: w + (-torch.expm1(-w.clamp_min(1e-8))).log()),
+    "relu": (torch.relu, torch.clone),
+    "projection": (lambda stored: stored - stored.detach().clamp_max(0), torch.clone),
+    "none": (lambda stored: stored, torch.clone),
+}
 
 
 class Linear(nn.Linear):
@@ -20,7 +32,12 @@ class Linear(nn.Linear):
 
 
 class ConvexLinear(nn.Module):
-    """Wx + Vc + b, where c is the context. W = |ω| on the first `monotone` input channels."""
+    """Wx + Vc + b, where c is the context. W ≥ 0 on the first `monotone` input channels.
+
+    Those weights are |ω| of a stored ω, unless `constrain` chooses another way.
+    """
+
+    constraint: Constraint = "abs"
 
     def __init__(self, inputs: int, outputs: int, *, monotone: int, context: int = 0) -> None:
         super().__init__()
@@ -33,14 +50,41 @@ class ConvexLinear(nn.Module):
 
     def describe(self, x: Signal, dtype: torch.dtype, context: Tensor | None = None) -> Signal:
         weight, bias = self.weight.to(dtype), self.bias.to(dtype)
-        if self.monotone == weight.shape[1]:
-            weight = weight.abs()
-        elif self.monotone:
-            weight = torch.cat([weight[:, : self.monotone].abs(), weight[:, self.monotone :]], 1)
+        positive, count = CONSTRAINTS[self.constraint][0], self.monotone
+        if count == weight.shape[1]:
+            weight = positive(weight)
+        elif count:
+            weight = torch.cat([positive(weight[:, :count]), weight[:, count:]], dim=1)
         if self.context is not None:
             check_context(context, x.nodes, self.context.in_features)
             bias = bias + self.context(context)
-        return x.dense(weight, bias)
+        return x.dense(weight, bias, free=self.constraint == "none")
+
+
+@torch.no_grad()
+def constrain(network: nn.Module, constraint: Constraint) -> None:
+    """Choose how a new network keeps its weights non-negative. It computes the same as before.
+
+    Args:
+        constraint: `"abs"`, `"softplus"` or `"relu"` of a stored value; `"projection"`, which needs
+            `project` after each optimiser step; or `"none"`, which lets training end convexity.
+    """
+    check_choice("constraint", constraint, CONSTRAINTS)
+    for layer in network.modules():
+        if isinstance(layer, ConvexLinear) and layer.constraint != constraint:
+            if layer.constraint == "none":
+                raise ValueError("the network has no constraint, so it cannot get one back")
+            stored = layer.weight[:, : layer.monotone]
+            stored.copy_(CONSTRAINTS[constraint][1](CONSTRAINTS[layer.constraint][0](stored)))
+            layer.constraint = constraint
+
+
+@torch.no_grad()
+def project(network: nn.Module) -> None:
+    """Set to 0 the negative weights of each layer whose constraint is `"projection"`."""
+    for layer in network.modules():
+        if isinstance(layer, ConvexLinear) and layer.constraint == "projection":
+            layer.weight[:, : layer.monotone].clamp_min_(0)
 
 
 class PReLU(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from convexgraph.checks import check_count, check_devices
 from convexgraph.data import History, Layout, check_history, common_dtype
-from convexgraph.nn.blocks import Linear
+from convexgraph.nn.blocks import Constraint, ConvexLinear, Linear, constrain
 from convexgraph.nn.circuit import Circuit
 from convexgraph.nn.curvature import Curvature
 from convexgraph.nn.geometry import Kernel, PositionCode, gaussian, squared_distances
@@ -46,6 +46,8 @@ class ICGRNN(Model):
         smooth: use PReLU's smooth form, so that the model has second derivatives.
         source_width: if not 0, each control first passes a FICNN with this many hidden units, for
             actuators whose effect is not linear. The PICGCN's edge weights are then non-negative.
+        constraint: how weights are kept non-negative; see `constrain`. `"none"` gives a GRNN: the
+            same network from the same start, whose curvature is unknown.
     """
 
     def __init__(
@@ -61,9 +63,10 @@ class ICGRNN(Model):
         concave: bool = False,
         smooth: bool = False,
         source_width: int = 0,
+        constraint: Constraint = "abs",
     ) -> None:
         super().__init__()
-        self.config = {
+        self._config: dict[str, Any] = {
             "width": width,
             "window": window,
             "update_layers": update_layers,
@@ -71,17 +74,16 @@ class ICGRNN(Model):
             "rank": rank,
             "waves": waves,
         }
-        for name, value in self.config.items():
+        for name, value in self._config.items():
             check_count(name, value)
-            self.config[name] = int(value)
+            self._config[name] = int(value)
         check_count("source_width", source_width, least=0)
-        self.config |= {
+        self._config |= {
             "concave": bool(concave),
             "smooth": bool(smooth),
             "source_width": int(source_width),
         }
         self.window = window
-        self.curvature = Curvature.CONCAVE if concave else Curvature.CONVEX
         self.scales = Scales()
         self.code = PositionCode(rank, waves)
         self.context = Linear(rank, width)
@@ -98,6 +100,22 @@ class ICGRNN(Model):
         self.decoder = FICNN(width, [width] * (decoder_layers - 1), 1, **shared)
         self.source = FICNN(1, [source_width], 1, smooth=smooth) if source_width else None
         self._start_as_filter_bank(width)
+        self._layers = [layer for layer in self.modules() if isinstance(layer, ConvexLinear)]
+        constrain(self, constraint)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The arguments that rebuild this model's structure."""
+        constraint, *others = {layer.constraint for layer in self._layers}
+        if others:
+            raise ValueError("the model's layers differ in their constraint: constrain all of it")
+        return self._config | {"constraint": constraint}
+
+    @property
+    def curvature(self) -> Curvature:
+        if any(layer.constraint == "none" for layer in self._layers):
+            return Curvature.UNKNOWN
+        return Curvature.CONCAVE if self._config["concave"] else Curvature.CONVEX
 
     @property
     def control_range(self) -> Tensor:
@@ -134,7 +152,7 @@ class ICGRNN(Model):
             kernel = kernel * layout.actuator_mask[..., None, None, :]
         if layout.sensor_mask is not None:
             edges = edges * layout.sensor_mask.unsqueeze(-2)
-        concave = self.curvature is Curvature.CONCAVE
+        concave = self._config["concave"]
         sign = -1 if concave else 1
         control_origin, control_unit = self.scales.controls(dtype)
         reading_origin, reading_unit = self.scales.readings(dtype)

@@ -23,7 +23,6 @@ class LinearModel(Model):
     A: Tensor
     B: Tensor
     window = 1
-    curvature = Curvature.AFFINE
 
     def __init__(self, A: Tensor, B: Tensor) -> None:
         super().__init__()
@@ -34,6 +33,10 @@ class LinearModel(Model):
             raise ValueError(
                 f"A has shape {tuple(a)} and B {tuple(b)}: pass (..., n, n) and (..., n, m)"
             )
+
+    @property
+    def curvature(self) -> Curvature:
+        return Curvature.AFFINE
 
     def condition(
         self, layout: Layout | None, past: History, *, dtype: torch.dtype | None = None

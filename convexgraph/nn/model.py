@@ -13,11 +13,14 @@ class Model(nn.Module):
 
     Attributes:
         window: the steps of history that it reads.
-        curvature: that of the readings in the controls.
     """
 
     window: int
-    curvature: Curvature
+
+    @property
+    def curvature(self) -> Curvature:
+        """That of the readings in the controls."""
+        raise NotImplementedError
 
     @property
     def control_range(self) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 Every signal is affine or convex in the inputs. An operation that would break convexity is refused
 when it is written down, so whatever can be described is convex, or as a last step, its negative.
+Only a signal that was declared `free`, and all that is made from it, goes unchecked.
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ class Signal:
     Args:
         convex: the quantity may be convex rather than affine, so it takes no negative weight.
             Declare an input convex if another network's output will be fed to it.
+        free: nothing is claimed about its curvature, so it takes any weight.
     """
 
     nodes: int
@@ -26,15 +28,18 @@ class Signal:
     operator: Operator | None = None
     sources: tuple["Signal", ...] = ()
     mirrored: bool = False
+    free: bool = False
 
     def __post_init__(self) -> None:
+        if any(source.free for source in self.sources):
+            object.__setattr__(self, "free", True)
         if any(source.mirrored for source in self.sources):
             raise ValueError("a mirrored signal is concave: make it the network's output")
 
-    def dense(self, weight: Tensor, bias: Tensor) -> "Signal":
+    def dense(self, weight: Tensor, bias: Tensor, *, free: bool = False) -> "Signal":
         """Wx + b at each node, with W `(out, channels)` and b `(out,)` or `(..., nodes, out)`."""
-        self._check(weight, self.channels, "channels")
-        return Signal(self.nodes, len(weight), self.convex, Dense(weight, bias), (self,))
+        self._check(weight, self.channels, "channels", free)
+        return Signal(self.nodes, len(weight), self.convex, Dense(weight, bias), (self,), free=free)
 
     def mix(self, weight: Tensor) -> "Signal":
         """Weighted sums over the nodes, with weights `(..., targets, heads, nodes)`."""
@@ -66,10 +71,10 @@ class Signal:
         convex = any(part.convex for part in parts)
         return Signal(self.nodes, sum(widths), convex, Join(widths), parts)
 
-    def _check(self, weight: Tensor, size: int, axis: str) -> None:
+    def _check(self, weight: Tensor, size: int, axis: str, free: bool = False) -> None:
         if weight.shape[-1] != size:
             raise ValueError(f"the input has {size} {axis} but the layer takes {weight.shape[-1]}")
-        if not self.convex or not weight.numel() or weight.min() >= 0:
+        if free or self.free or not self.convex or not weight.numel() or weight.min() >= 0:
             return
         blocks = [(self, weight)]
         if isinstance(self.operator, Join) and axis == "channels":

@@ -60,16 +60,20 @@ def _escape(iterate: Sequential, problem: ControlProblem, solution: Solution) ->
 def _doubt(problem: ControlProblem, point: Point) -> tuple[Tensor, Tensor]:
     """A direction in which the cost may fall, or zeros, and whether it curves downwards there."""
     direction = torch.zeros_like(point.variables)
+    uneven = torch.arange(1, direction.shape[1] + 1).to(direction).square().sin()
     if problem.curved:
-        direction = active_problem(problem, point).descent
+        active = active_problem(problem, point)
+        direction = active.descent
     saddle = direction.any(1)
+    if problem.opaque and active.flat.shape[2]:
+        # Where a user's function has no curvature, such as u⁴ at 0, this may even be a maximum.
+        direction = direction.where(saddle.unsqueeze(1), active.flat @ uneven / active.stretch)
     on_kink = (point.inputs.abs() <= ON_KINK) & (point.kinks == 0)
     if on_kink.any():
         # A kink with a negative cap is a ridge, and the gradient was checked on one side alone.
         force = problem.slopes(point.states, point.variables, point.hinges)[0]
         caps = point.piece(problem).pull_with_caps(force, point.held)[1]
         ridge = (on_kink & (caps < 0)).any(1) & ~saddle
-        uneven = torch.arange(1, direction.shape[1] + 1).to(direction).square().sin()
         direction = (uneven * problem.scale).where(ridge.unsqueeze(1), direction)
     return direction, saddle
 

@@ -22,6 +22,8 @@ from convexgraph.solvers.forecast import Forecast
 
 _NEW_UNITS = 16
 _LEAST_GAIN = 0.01
+# After this many failures in all, damping falls by degrees: dropping it at once can cycle.
+_SETBACKS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,7 @@ class Search(Rows):
         best_values: the hinges' values at the point of least merit so far.
         motion: how far each unit's input has moved lately.
         failures: the number of trials since the last success.
+        setbacks: the number of failed trials in all.
         competitive: whether the trial costs hardly more than the best point.
         residual: the KKT residual before the latest step; 0 before the first.
     """
@@ -47,6 +50,7 @@ class Search(Rows):
     damping: Tensor
     motion: Tensor
     failures: Tensor
+    setbacks: Tensor
     competitive: Tensor
     residual: Tensor
 
@@ -57,9 +61,8 @@ class Search(Rows):
         # A warm start may sit on kinks, whose units are then lifted from the first step.
         motion = torch.full_like(point.inputs, NEAR_KINK)
         best = (point.variables, point.cost, point.values)
-        return cls(
-            rows, point, Elastic.begin(point), *best, zeros, motion, zeros, zeros == 0, zeros
-        )
+        history = (zeros, motion, zeros, zeros, zeros == 0, zeros)
+        return cls(rows, point, Elastic.begin(point), *best, *history)
 
     def choose_units(
         self, problem: ControlProblem, optimality: Optimality
@@ -116,6 +119,7 @@ class Search(Rows):
         # The curvature that the local problem lacked along this step.
         missing = 2 * (surprise.maximum(-gain) - rounding).relu() / distance.clamp_min(1e-300)
         failures = (self.failures + 1) * ~success
+        wary = self.setbacks >= _SETBACKS
         moved = (trial.inputs - self.point.inputs).abs_().mul_(1.001)
         if problem.dynamics.curved:
             raised = (4 * self.damping).maximum(missing / 4)
@@ -126,7 +130,7 @@ class Search(Rows):
             # One failure is free, since the next step lifts the units that this one crossed.
             raised = (4 * self.damping).maximum(missing).where(failures > 1, self.damping)
             lowered = (self.damping / 4).minimum(missing).where(gain > surprise, self.damping)
-            lowered = lowered * (missing > 0)
+            lowered = (lowered * (missing > 0)).maximum(self.damping / 10 * wary)
         if problem.hinges.limited:
             limits = problem.hinges.weight - problem.hinges.prices
             competitive |= (self.best_values * limits > FEASIBLE * optimality.sizes).any(1)
@@ -140,6 +144,7 @@ class Search(Rows):
             lowered.where(success, raised),
             moved.maximum(self.motion * torch.where(success, 0.01, 1.0).unsqueeze(1)),
             failures,
+            self.setbacks + ~success,
             competitive | problem.dynamics.curved,
             optimality.residual,
         )

@@ -58,7 +58,7 @@ _EXPLANATIONS = {
     ),
     Status.NO_FEASIBLE_POINT: (
         "no controls were found that meet the hard limits, though some may exist: "
-        "loosen the limits, or pass a warm_start that meets them"
+        "loosen the limits, give finite bounds, or pass a warm_start that meets the limits"
     ),
     Status.SADDLE_POINT: (
         "the KKT conditions hold, but the cost curves downwards and no nearby start did better: "

@@ -10,7 +10,7 @@ import torch
 
 from convexgraph.checks import check_count, check_positive
 from convexgraph.data import Recording
-from convexgraph.nn import ICGRNN
+from convexgraph.nn import ICGRNN, project
 from convexgraph.progress import progress_bar
 from convexgraph.storage import PathLike, check_writable
 from convexgraph.training.checkpoint import TrainingState, fingerprint
@@ -121,3 +121,4 @@ def _descend(state: TrainingState, errors: torch.Tensor, step: int) -> None:
             "lower lr, or shorten the horizon"
         )
     state.optimizer.step()
+    project(state.model)

@@ -29,6 +29,7 @@ RECIPES = {
     "heat": Recipe(Heat, {"slope": 0.99}, 50_000, 20),
     "joule": Recipe(Joule, {"slope": 0.99, "smooth": True, "source_width": 4}, 50_000, 12),
     "radiating": Recipe(Radiating, {"slope": 0.9, "concave": True}, 50_000, 12),
+    "heat-grnn": Recipe(Heat, {"slope": 0.99, "constraint": "none"}, 50_000, 20),
 }
 
 

@@ -11,7 +11,7 @@ from cvxpylayers.torch import CvxpyLayer
 from torch import Tensor
 
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.costs import Cost, Custom
+from convexgraph.problems.costs import Cost, Custom, Price, Weighted
 from convexgraph.problems.export.backend import CheckedClarabel
 from convexgraph.problems.export.objective import Objective
 from convexgraph.problems.export.readings import Lift, readings
@@ -56,8 +56,8 @@ class Program:
     def layer(self, variables: Sequence[cp.Variable] = (), **settings: Any) -> CvxpyLayer:
         """A layer from the values of `parameters` to `controls`, and then any other `variables`.
 
-        It takes the `values` of every program of the same shape. The plain one is compiled once for
-        each shape, and shared. It solves to full accuracy, and raises if it cannot.
+        It takes the `values` of every program with the same terms, limits and sizes. The plain one
+        is compiled once for those, and shared. It solves to full accuracy, and raises if it cannot.
 
         Args:
             settings: for `CvxpyLayer`, such as another `solver`.
@@ -72,6 +72,7 @@ class Program:
 
 def build(problem: ControlProblem, cost: Cost, point: Tensor, lift: Lift, batched: bool) -> Program:
     """The program that linearises `problem` at the controls `point`, and lifts some units."""
+    _check_weights(cost)
     sheet, shape = Sheet(len(problem)), (problem.steps, -1)
     controls = cp.Variable((problem.steps, problem.smooth.actuators), name="controls")
     lifted, linear = readings(sheet, problem, point, controls, lift)
@@ -100,6 +101,17 @@ def _compile(program: Program, more: Sequence[cp.Variable], settings: dict[str, 
         return CvxpyLayer(
             program.problem, [*program.parameters], [program.controls, *more], **settings
         )
+
+
+def _check_weights(cost: Cost) -> None:
+    for term in cost.terms():
+        weight = term.weight if isinstance(term, Weighted) and not isinstance(term, Price) else 1
+        learned = isinstance(weight, Tensor) and weight.requires_grad and torch.is_grad_enabled()
+        if learned and not torch.as_tensor(weight).all():
+            raise ValueError(
+                f"{term.name}'s weight holds 0 and requires a gradient, which the cone problem "
+                "does not have there: keep it positive, or detach it"
+            )
 
 
 def _check_dpp(problem: cp.Problem) -> None:

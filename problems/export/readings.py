@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from convexgraph.checks import check_count
+from convexgraph.nn import Curvature
 from convexgraph.nn.expressions import bend, epigraph, named
 from convexgraph.nn.pieces import Piece
 from convexgraph.problems.batched import right_product
@@ -33,9 +34,11 @@ def readings(
     if not (isinstance(lift, str) and lift in ("none", "active", "all")):
         check_count('lift, unless it is "none", "active" or "all",', lift, least=0)
     dynamics, flat = problem.dynamics, cp.vec(controls, order="C")
-    if not isinstance(dynamics, Network):
+    if dynamics.curvature is Curvature.UNKNOWN:
         if lift not in ("none", "active", 0):
             raise ValueError('a model of unknown curvature has no units to lift: pass lift="none"')
+        lift = "none"
+    if not isinstance(dynamics, Network):
         with torch.enable_grad():
             moving = point.clone().requires_grad_()
             states = dynamics.evaluate(moving)[0]
