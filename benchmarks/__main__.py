@@ -8,7 +8,9 @@ import torch
 from benchmarks import (
     census,
     certified,
+    control,
     demo,
+    design,
     exactness,
     gradients,
     prediction,
@@ -26,13 +28,15 @@ SECTIONS = {
     "shortcuts": shortcuts.report,
     "gradients": gradients.report,
     "sizes": sizes.report,
+    "control": control.report,
+    "design": design.report,
     "demo": demo.report,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-    parser.add_argument("--seed", type=int, default=30_000, help="the first layout's seed")
+    parser.add_argument("--seed", type=int, default=40_000, help="the first layout's seed")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")

@@ -32,9 +32,11 @@ def convex_problem(seed: int) -> Problem:
 def compare(problem: Problem) -> Outcome:
     """The error is relative to the optimum or, if that is nearly 0, to a share of usual costs."""
     plan, optimum = problem.layer(on_failure="mask")(*problem.arguments), solve_epigraph(problem)[0]
-    error = abs(plan.cost.item() - optimum) / max(abs(optimum), 1e-6 * cost_scale(problem))
+    error = (plan.cost.item() - optimum) / max(abs(optimum), 1e-6 * cost_scale(problem))
+    if abs(error) > 1e-7:
+        print(f"{problem}: ours is {error:+.0e} from Clarabel's, with gap {plan.gap:.0e}")
     kinks = units_on_kinks(problem.model, problem.layout, problem.past, plan.controls)
-    return Outcome(plan.status is cg.Status.OPTIMAL, kinks > 0, error, plan.gap.item())
+    return Outcome(plan.status is cg.Status.OPTIMAL, kinks > 0, abs(error), plan.gap.item())
 
 
 def report(seed: int) -> None:

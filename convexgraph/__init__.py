@@ -1,10 +1,13 @@
 """Input-convex graph networks as fast, differentiable MPC layers."""
 
 from convexgraph import nn, plants
+from convexgraph.comparison import Comparison, compare
 from convexgraph.control import Episode, closed_loop
 from convexgraph.data import History, Layout, Recording
+from convexgraph.design import Design, optimize_design
 from convexgraph.gradient_check import GradientCheck, Verdict, check_gradients
-from convexgraph.layers import Duals, MPCLayer, Plan, SolveError
+from convexgraph.layers import Duals, MPCLayer, Plan, SolveError, Trace
+from convexgraph.layout_files import load_layout, save_layout
 from convexgraph.nn import ICGRNN, LinearModel
 from convexgraph.problems.costs import (
     Cost,
@@ -24,9 +27,11 @@ from convexgraph.training import FitResult, fit, prediction_error
 __all__ = [
     "ICGRNN",
     "Adam",
+    "Comparison",
     "Cone",
     "Cost",
     "Custom",
+    "Design",
     "Duals",
     "Effort",
     "Episode",
@@ -46,15 +51,20 @@ __all__ = [
     "Slew",
     "SolveError",
     "Status",
+    "Trace",
     "Tracking",
     "Verdict",
     "check_gradients",
     "closed_loop",
+    "compare",
     "fit",
     "load",
+    "load_layout",
     "nn",
+    "optimize_design",
     "plants",
     "prediction_error",
     "pretrained",
     "save",
+    "save_layout",
 ]

@@ -2,16 +2,26 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import torch
 import typer
-from rich.console import Console
-from rich.table import Table
 
+from convexgraph import comparison
+from convexgraph.checks import check_choice
+from convexgraph.data import History, Layout
 from convexgraph.demo import HORIZON, run_demo
-from convexgraph.layers import SolveError
-from convexgraph.storage import check_writable, save
+from convexgraph.design import optimize_design
+from convexgraph.layers import MPCLayer, SolveError
+from convexgraph.layout_files import load_layout
+from convexgraph.problems.costs import Effort, Shortfall, Tracking
+from convexgraph.solvers import SOLVERS, Adam
+from convexgraph.storage import PRETRAINED, check_writable, load, pretrained, save
+from convexgraph.tables import print_table
 from convexgraph.training import recipes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 app = typer.Typer(
     help="Input-convex graph networks as differentiable MPC layers.",
@@ -21,38 +31,148 @@ app = typer.Typer(
 )
 
 Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Decides every random draw.")]
+Count = Annotated[int, typer.Option(min=1, max=400)]
+Force = Annotated[bool, typer.Option("--force", help="Replace an existing file.")]
+ModelName = Annotated[str, typer.Option(help="A shipped model's name, or a model file.")]
+LayoutFile = Annotated[
+    Path | None, typer.Option(help="A CSV file with the columns kind, x and y; else a random one.")
+]
+Goal = Annotated[
+    Literal["tracking", "shortfall"],
+    typer.Option(help="Stay at the reference, or above it on the least input."),
+]
+Reference = Annotated[float, typer.Option(help="The reading to aim for, from rest.")]
+Weight = Annotated[
+    float | None, typer.Option(help="Effort's weight; 2.5e-8 for tracking, 1e-3 for shortfall.")
+]
+_FIGURE_HELP = "The figure: .png, .pdf or .svg."
+FigureFile = Annotated[Path, typer.Option("--output", "-o", help=_FIGURE_HELP)]
 _FIGURE_TYPES = (".png", ".pdf", ".svg")
 
 
 @app.command()
 def demo(
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="The figure: .png, .pdf or .svg.")
-    ] = Path("demo.png"),
-    sensors: Annotated[int, typer.Option(min=1, max=400)] = 50,
-    heaters: Annotated[int, typer.Option(min=1, max=400)] = 50,
+    output: FigureFile = Path("demo.png"),
+    sensors: Count = 50,
+    heaters: Count = 50,
     steps: Annotated[int, typer.Option(min=1, max=10_000, help="Closed-loop steps.")] = 80,
     seed: Seed = 1,
 ) -> None:
     """Control a heat plant in closed loop with the shipped model."""
     from convexgraph.plots import episode_figure
 
-    check_writable(output)
-    if output.suffix.lower() not in _FIGURE_TYPES:
-        raise ValueError(f"cannot draw to {output}: end its name in {', '.join(_FIGURE_TYPES)}")
+    _check_figure(output)
     result = run_demo(sensors, heaters, steps, seed)
     episode = result.episode
-    table = Table(
-        title=f"{sensors} sensors, {heaters} heaters, horizon {HORIZON}", show_header=False
+    rows = {
+        "Tracking error on the plant": f"{result.error:.2%} of the reference's RMS",
+        "Time a step": f'{1e3 * episode.seconds.median():.1f} ms (median, "newton")',
+        "Steps solved": f"{sum(bool(plan.ok) for plan in episode.plans)} of {steps}",
+        "Largest KKT residual": f"{max(plan.residual for plan in episode.plans):.1e}",
+        "Cone against KKT gradient": f"{result.gradient_gap:.1e} (relative)",
+    }
+    print_table(None, rows.items(), f"{sensors} sensors, {heaters} heaters, horizon {HORIZON}")
+    _draw(episode_figure(result.plant, episode, result.reference), output)
+
+
+@app.command()
+def design(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The best layout so far, as CSV.")
+    ] = Path("design.csv"),
+    figure: Annotated[
+        Path | None, typer.Option(help=f"{_FIGURE_HELP} By default, beside the layout.")
+    ] = None,
+    model: ModelName = "heat",
+    layout: LayoutFile = None,
+    sensors: Count = 50,
+    heaters: Count = 12,
+    cost: Goal = "shortfall",
+    reference: Reference = 0.2,
+    effort: Weight = None,
+    move: Literal["heaters", "sensors", "both"] = "heaters",
+    steps: Annotated[int, typer.Option(min=1, help="Steps from each start.")] = 100,
+    starts: Annotated[int, typer.Option(min=1, help="The layout, and then random ones.")] = 1,
+    seed: Seed = 0,
+    force: Force = False,
+) -> None:
+    """Move the heaters to where they control best. Ctrl-C keeps the best layout so far."""
+    from convexgraph.plots import design_figure
+
+    _check_new(output, force)
+    _check_figure(figure := figure or output.with_suffix(".png"))
+    if figure.resolve() == output.resolve():
+        raise ValueError(f"the figure would replace the layout {output}: name a .csv file")
+    mpc, start = _layer(model, cost, effort), _layout(layout, sensors, heaters, seed)
+    settings: Any = {"steps": steps, "starts": starts, "seed": seed, "output": output}
+    moved = "actuators" if move == "heaters" else move
+    best = optimize_design(mpc, start, None, reference, move=moved, **settings)
+    rows = {
+        "Cost under the model": f"{best.initial_loss:.6g} at first, {best.loss:.6g} at best",
+        "Cone against KKT gradient": f"{best.disagreement:.1e} at worst",
+    }
+    print_table(None, rows.items(), f"{start.n_sensors} sensors, {start.n_actuators} heaters")
+    print(f"Layout: {output}")
+    _draw(design_figure(best), figure)
+    if best.interrupted:
+        raise typer.Exit(130)
+
+
+@app.command()
+def compare(
+    solvers: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Any of {', '.join(SOLVERS)}; add +polish to finish one exactly."),
+    ] = None,
+    output: FigureFile = Path("compare.png"),
+    model: ModelName = "heat",
+    layout: LayoutFile = None,
+    sensors: Count = 20,
+    heaters: Count = 10,
+    cost: Goal = "tracking",
+    reference: Reference = 0.1,
+    effort: Weight = None,
+    adam_steps: Annotated[int, typer.Option(min=1)] = Adam.steps,
+    gradients: Annotated[bool, typer.Option(help="Also compare gradients.")] = True,
+    seed: Seed = 0,
+) -> None:
+    """Solve one control problem with several solvers, and plot cost against time."""
+    from convexgraph.plots import comparison_figure
+
+    _check_figure(output)
+    mpc, nodes = _layer(model, cost, effort), _layout(layout, sensors, heaters, seed)
+    settings = {}
+    for title in solvers or comparison.DEFAULT_SOLVERS:
+        check_choice("a solver", name := title.removesuffix("+polish"), SOLVERS)
+        own: Any = {"solver": Adam(adam_steps)} if name == "adam" else {"solver": name}
+        settings[title] = comparison.DEFAULT_SOLVERS.get(name, {}) | own | {"polish": name != title}
+    past = History.rest(nodes, getattr(mpc.model, "window", 4))
+    result = comparison.compare(
+        mpc, nodes, past, reference, solvers=settings, gradients=gradients, seed=seed
     )
-    table.add_row("Tracking error on the plant", f"{result.error:.2%} of the reference's RMS")
-    table.add_row("Time a step", f'{1e3 * episode.seconds.median():.1f} ms (median, "newton")')
-    table.add_row("Steps solved", f"{sum(bool(plan.ok) for plan in episode.plans)} of {steps}")
-    table.add_row("Largest KKT residual", f"{max(plan.residual for plan in episode.plans):.1e}")
-    table.add_row("Cone against KKT gradient", f"{result.gradient_gap:.1e} (relative)")
-    Console().print(table)
-    episode_figure(result.plant, episode, result.reference).savefig(output, dpi=110)
-    print(f"Figure: {output}")
+    _draw(comparison_figure(result), output)
+
+
+@app.command()
+def reproduce(
+    name: Annotated[
+        str,
+        typer.Argument(help="figure2, figure3, table2, table2-adam, figure4, figure5 or section5."),
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help=f"{_FIGURE_HELP} NAME.png by default.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A few seconds' worth.")] = False,
+    seed: Seed = 40_000,
+) -> None:
+    """Run one of the input-convex GNN paper's experiments."""
+    from convexgraph.reproduce import EXPERIMENTS
+
+    check_choice("the experiment", name, EXPERIMENTS)
+    _check_figure(output := output or Path(f"{name}.png"))
+    report = EXPERIMENTS[name](quick, seed)
+    print_table(report.header, report.rows, report.title)
+    _draw(report.figure, output)
 
 
 @app.command()
@@ -68,19 +188,49 @@ def train(
         int | None, typer.Option(min=1, help="Training steps; the shipped model's by default.")
     ] = None,
     seed: Seed = 0,
-    force: Annotated[bool, typer.Option("--force", help="Replace an existing model.")] = False,
+    force: Force = False,
 ) -> None:
     """Train a model. The defaults make the shipped one. Run it again to resume after a break."""
-    output = output or Path(f"{plant}.safetensors")
-    check_writable(output)
-    if output.exists() and not force:
-        raise FileExistsError(f"{output} exists: give another --output, or replace it with --force")
+    _check_new(output := output or Path(f"{plant}.safetensors"), force)
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     result = recipes.train(plant, steps=steps, seed=seed, checkpoint=checkpoint)
     save(result.model, output)
     checkpoint.unlink()
     print(f"Validation error: {result.error:.2%} of the readings' standard deviation")
     print(f"Model: {output}")
+
+
+def _layer(model: str, goal: str, effort: float | None) -> MPCLayer:
+    if model not in PRETRAINED and not Path(model).exists():
+        raise FileNotFoundError(f"{model} is neither a file nor one of {', '.join(PRETRAINED)}")
+    network = pretrained(model) if model in PRETRAINED else load(model)
+    term, usual = (Tracking(), 2.5e-8) if goal == "tracking" else (Shortfall(), 1e-3)
+    cost = term + Effort(usual if effort is None else effort)
+    return MPCLayer(network.requires_grad_(False), cost, horizon=HORIZON)
+
+
+def _layout(path: Path | None, sensors: int, heaters: int, seed: int) -> Layout:
+    if path is not None:
+        return load_layout(path)
+    generator = torch.Generator().manual_seed(seed)
+    return Layout.random(sensors, heaters, generator=generator, dtype=torch.float64)
+
+
+def _check_new(path: Path, force: bool) -> None:
+    check_writable(path)
+    if path.exists() and not force:
+        raise FileExistsError(f"{path} exists: give another --output, or replace it with --force")
+
+
+def _check_figure(path: Path) -> None:
+    check_writable(path)
+    if path.suffix.lower() not in _FIGURE_TYPES:
+        raise ValueError(f"cannot draw to {path}: end its name in {', '.join(_FIGURE_TYPES)}")
+
+
+def _draw(figure: "Figure", path: Path) -> None:
+    figure.savefig(path, dpi=110)
+    print(f"Figure: {path}")
 
 
 def main() -> None:

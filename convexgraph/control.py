@@ -36,6 +36,7 @@ def closed_loop(
     reference: Quantity | None = None,
     *,
     steps: int,
+    correction: float = 0.5,
     warm_start: bool = True,
     progress: bool = False,
 ) -> Episode:
@@ -44,9 +45,13 @@ def closed_loop(
     Args:
         reference: a number, one value for each sensor, or a trajectory `(..., time, n)` whose
             entry t is the aim for `states[..., t, :]`. Its last entry holds beyond its end.
+        correction: the share of each step's prediction error that is added to the model's
+            readings from then on. It removes the offset that a biased model leaves; 0 turns it off.
         warm_start: start each solve from the previous plan.
     """
     check_count("steps", steps)
+    if not 0 <= correction <= 1:
+        raise ValueError(f"correction is {correction}: pass a share between 0 and 1")
     if reference is not None:
         reference = quantity("reference", reference)
         check_finite("reference", torch.as_tensor(reference, dtype=torch.float64))
@@ -55,16 +60,24 @@ def closed_loop(
     past = History(rest.states + readings.unsqueeze(-2), rest.controls)
     states: list[Tensor] = []
     plans: list[Plan] = []
-    seconds = []
+    seconds, offset = [], torch.zeros_like(readings) if correction else None
     with progress_bar("controlling", steps, shown=progress) as advance:
         for step in range(steps):
             start = plans[-1].shifted() if warm_start and plans else None
             began = time.perf_counter()
-            plan = mpc(layout, past, _preview(reference, step, mpc.horizon), warm_start=start)
+            plan = mpc(
+                layout,
+                past,
+                _preview(reference, step, mpc.horizon),
+                offset=offset,
+                warm_start=start,
+            )
             seconds.append(time.perf_counter() - began)
             plans.append(plan)
             states.append(plant.step(plan.controls[..., 0, :]))
             past = past.advance(states[-1], plan.controls[..., 0, :])
+            if offset is not None:
+                offset = offset + correction * (states[-1] - plan.states[..., 0, :])
             advance("")
     controls = torch.stack([plan.controls[..., 0, :] for plan in plans], dim=-2)
     return Episode(torch.stack(states, dim=-2), controls, tuple(plans), torch.tensor(seconds))

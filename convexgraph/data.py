@@ -1,7 +1,7 @@
 """Where a plant's sensors and actuators are, and what they recorded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
@@ -97,6 +97,11 @@ class Layout:
     def tensors(self) -> dict[str, Tensor]:
         """The positions, under the names that errors give them."""
         return {"layout.sensors": self.sensors, "layout.actuators": self.actuators}
+
+    def detached(self, dtype: torch.dtype | None = None) -> "Layout":
+        """A copy with positions of its own, and no gradient."""
+        sensors, actuators = (t.detach().to(dtype, copy=True) for t in self.tensors().values())
+        return replace(self, sensors=sensors, actuators=actuators)
 
     def check(self) -> None:
         """Check the positions as they are now; an optimiser may have changed them in place."""
@@ -234,4 +239,6 @@ def _pad(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _slide(series: Tensor, newest: Tensor) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(*series.unbind(-2)[1:], newest), dim=-2)
+    kept, batch = series[..., 1:, :], torch.broadcast_tensors(series[..., 0, :], newest)[0].shape
+    kept = kept.expand(*batch[:-1], -1, -1)
+    return torch.cat([kept, newest.expand(batch).unsqueeze(-2)], dim=-2)

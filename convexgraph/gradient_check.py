@@ -1,6 +1,5 @@
 """The cross-check of both gradient paths against finite differences, for a loss of your own."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,9 +8,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.markup import escape
-from rich.table import Table
 from torch import Tensor
 
 from convexgraph.checks import check_positive
@@ -19,9 +15,12 @@ from convexgraph.differences import Probe, Slopes
 from convexgraph.layers import MPCLayer, Plan
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.errors import NotUniqueError
-from convexgraph.solvers import Solution, Solver
+from convexgraph.solvers import Polished, Solution, Solver
+from convexgraph.tables import print_table
 
 _STEPS = (1e-5, 1e-6, 1e-7, 1e-8)
+# Tried last, for a derivative that is small beside the solver's own rounding.
+_LONG_STEPS = (1e-4, 1e-3)
 # A derivative below this share of the loss is lost in the rounding of a difference.
 _LEAST_SLOPE = 1e-5
 # The loss may be 0, so this share of what the controls' whole range could add counts as its size.
@@ -76,8 +75,9 @@ def check_gradients(
     groups = {name: _checked(name, group) for name, group in inputs.items()}
     if not groups:
         raise ValueError('inputs is empty: name the tensors to check, as in {"heaters": positions}')
-    layer, generator = copy.copy(mpc), torch.Generator().manual_seed(seed)
-    layer.solver = replay = _Replay(mpc.solver)
+    replay = _Replay(Polished(mpc.solver) if mpc.polish else mpc.solver)
+    layer = mpc.using(solver=replay, gradient="cone", polish=False)
+    generator = torch.Generator().manual_seed(seed)
     stakes = []
 
     def watched(*arguments: Any, **options: Any) -> Plan:
@@ -141,14 +141,18 @@ def _judge(
     ends = (float(cone.sum()), float(kkt.sum()))
     size = max(float(kkt.norm()), abs(ends[1]), least)
     tried: list[tuple[float, float, Slopes]] = []
-    for step in _STEPS:
-        if (slopes := probe.slopes(value, step)) is None:
-            continue
-        scale = max(size, abs(slopes.central)) or 1.0
-        distances = [float((cone - kkt).norm()), *(abs(end - slopes.central) for end in ends)]
-        tried.append((max(distances) / scale, abs(slopes.jump) / scale, slopes))
-        if tried[-1][0] <= tolerance / 100 and tried[-1][1] <= 10 * tolerance:
-            break
+
+    def attempt(steps: tuple[float, ...]) -> None:
+        for step in steps:
+            if (slopes := probe.slopes(value, step)) is None:
+                continue
+            scale = max(size, abs(slopes.central)) or 1.0
+            distances = [float((cone - kkt).norm()), *(abs(end - slopes.central) for end in ends)]
+            tried.append((max(distances) / scale, abs(slopes.jump) / scale, slopes))
+            if tried[-1][0] <= tolerance / 100 and tried[-1][1] <= 10 * tolerance:
+                break
+
+    attempt(_STEPS)
     if not tried:
         return GradientCheck(Verdict.NOT_DIFFERENTIABLE, *ends, reason="one side has no plan")
     smooth = [entry for entry in tried if entry[0] <= tolerance and entry[1] <= 10 * tolerance]
@@ -159,6 +163,8 @@ def _judge(
                 f"the slope is {shorter.backward:.4g} on one side, {shorter.forward:.4g} beyond"
             )
             return GradientCheck(Verdict.NOT_DIFFERENTIABLE, *ends, shorter.central, reason=reason)
+    if not smooth:
+        attempt(_LONG_STEPS)
     error, _, slopes = min(smooth or tried, key=lambda entry: entry[0])
     verdict = Verdict.AGREE if error <= tolerance else Verdict.DISAGREE
     return GradientCheck(verdict, *ends, slopes.central, error)
@@ -178,13 +184,11 @@ def _checked(name: str, group: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def _print(results: Mapping[str, GradientCheck]) -> None:
-    table = Table("Input", "Cone", "KKT", "Differences", "Error", "Verdict")
+    rows = []
     for name, check in results.items():
         formats = zip((check.cone, check.kkt, check.difference, check.error), "6661", strict=True)
         numbers = [
             "" if math.isnan(number) else f"{number:.{digits}g}" for number, digits in formats
         ]
-        table.add_row(
-            escape(name), *numbers, ": ".join(filter(None, (check.verdict, check.reason)))
-        )
-    Console().print(table)
+        rows.append([name, *numbers, ": ".join(filter(None, (check.verdict, check.reason)))])
+    print_table(["Input", "Cone", "KKT", "Differences", "Error", "Verdict"], rows)

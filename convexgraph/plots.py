@@ -5,10 +5,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from convexgraph.comparison import Comparison
 from convexgraph.control import Episode
+from convexgraph.design import Design
 from convexgraph.plants import Heat
 
 _TRACES = 5
+_ROUNDING = 1e-15
 
 
 def episode_figure(plant: Heat, episode: Episode, reference: Tensor) -> Figure:
@@ -50,3 +53,54 @@ def _draw_field(figure: Figure, axes: Axes, plant: Heat, ringed: list[int]) -> N
     axes.scatter(x[ringed], y[ringed], 130, "none", edgecolors=colours, linewidths=2.5)
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.07), ncols=2, frameon=False)
     axes.set(title="The plate at the last step", aspect="equal", xlim=(-0.5, 0.5), ylim=(-0.5, 0.5))
+
+
+def design_figure(design: Design) -> Figure:
+    """The layout before and after, with each node's path, and the loss along the way."""
+    figure = Figure(figsize=(10.5, 4.8), layout="constrained")
+    plate, losses = figure.subplots(1, 2, width_ratios=[1, 1.15])
+    draw_paths(plate, design)
+    plate.set(title="Before and after")
+    figure.legend(loc="outside lower left", ncols=4, frameon=False)
+    losses.plot(design.losses.numpy(force=True))
+    losses.set(xlabel="step", ylabel="loss")
+    losses.set(title=f"Loss: {design.initial_loss:.4g} at first, {design.loss:.4g} at best")
+    return figure
+
+
+def draw_paths(axes: Axes, design: Design) -> None:
+    """Draw the best layout, and where its nodes came from."""
+    layout = design.layout
+    if layout is None or layout.batch_shape:
+        raise ValueError("only the design of one layout, with no batch axes, can be drawn")
+    kinds = (("sensors", layout.sensors, "o", "0.6"), ("heaters", layout.actuators, "^", "C3"))
+    for name, positions, marker, colour in kinds:
+        for path in design.path.values():
+            if path.shape[1:] == positions.shape and path[-1].equal(positions):
+                x, y = np.moveaxis(path.numpy(force=True), -1, 0)
+                axes.plot(x, y, color=colour, linewidth=1, alpha=0.6)
+                label = f"{name} at the start"
+                axes.scatter(x[0], y[0], 36, "white", marker=marker, edgecolors=colour, label=label)
+        x, y = positions.numpy(force=True).T
+        axes.scatter(x, y, 22 if marker == "o" else 50, colour, marker=marker, label=name, zorder=3)
+    axes.set(aspect="equal", xlabel="x", ylabel="y")
+
+
+def comparison_figure(comparison: Comparison) -> Figure:
+    """Each solver's least cost so far against time, among its points that keep the limits."""
+    figure = Figure(figsize=(7.5, 4.4), layout="constrained")
+    axes, least = figure.subplots(), comparison.least
+    for name, outcome in comparison.outcomes.items():
+        if outcome.plan is None or (trace := outcome.plan.trace) is None:
+            continue
+        kept = trace.violation <= 1e-8 * trace.violation.max().clamp_min(1)
+        cost = trace.cost.where(kept, np.nan).numpy(force=True)
+        excess = np.maximum((np.fmin.accumulate(cost) - least) / (abs(least) or 1), _ROUNDING)
+        label = name.replace("$", r"\$")  # a dollar sign would start a formula
+        (line,) = axes.step(trace.seconds, excess, where="post", label=label)
+        axes.plot(trace.seconds[-1], excess[-1], "o", color=line.get_color())
+    axes.set(xscale="log", xlabel="seconds", ylabel="relative cost above the best optimum")
+    if np.isfinite(least):
+        axes.set(yscale="log")
+        axes.legend()
+    return figure

@@ -17,7 +17,7 @@ from convexgraph.checks import check_finite
 from convexgraph.nn import ICGRNN
 
 FORMAT_VERSION = 1
-PRETRAINED = ("heat", "joule", "radiating")
+PRETRAINED = ("heat", "joule", "radiating", "heat-grnn")
 _HEADER_KEY = "convexgraph"
 
 PathLike = str | os.PathLike[str]
@@ -71,12 +71,17 @@ def check_writable(path: PathLike) -> None:
 
 
 def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-    """Write atomically: to a new file beside `path`, which then takes its name."""
-    check_writable(path)
+    """Write a safetensors file, with `header` in its metadata."""
     content = safetensors.torch.save(
         {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()},
         {_HEADER_KEY: json.dumps({"version": FORMAT_VERSION, **header})},
     )
+    write_whole(path, content)
+
+
+def write_whole(path: PathLike, content: bytes) -> None:
+    """Write atomically: to a new file beside `path`, which then takes its name."""
+    check_writable(path)
     target = Path(path).resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -2,6 +2,7 @@
 
 from convexgraph.layers.mpc import MPCLayer
 from convexgraph.layers.plan import Duals, Plan
+from convexgraph.layers.trace import Trace
 from convexgraph.problems.errors import SolveError
 
-__all__ = ["Duals", "MPCLayer", "Plan", "SolveError"]
+__all__ = ["Duals", "MPCLayer", "Plan", "SolveError", "Trace"]

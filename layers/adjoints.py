@@ -5,6 +5,8 @@
 Each returns p, y and z.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from convexgraph.problems.errors import SolveError
 from convexgraph.problems.whitened import Whitening
 
 _CONE_TOLERANCE = 1e-8
+_REFINED = 1e-9
 
 
 def kkt_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -24,9 +27,11 @@ def kkt_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tenso
     whitening = Whitening(hessian)
     rows, lengths = whitening.rows(active.rows * free.unsqueeze(1))
     whitened = whitening.gradient(cotangent * free)
-    on_rows = left_product(whitened, torch.linalg.pinv(rows, rtol=DEPENDENT))
-    direction = whitening.step(whitened - left_product(on_rows, rows))
-    on_rows = on_rows / lengths
+    inverse, on_rows = torch.linalg.pinv(rows, rtol=DEPENDENT), torch.zeros_like(lengths)
+    for _ in range(2):  # the second projection removes the first one's rounding
+        share = left_product(whitened, inverse)
+        whitened, on_rows = whitened - left_product(share, rows), on_rows + share
+    direction, on_rows = whitening.step(whitened), on_rows / lengths
     rest = cotangent - left_product(direction, active.hessian) - left_product(on_rows, active.rows)
     return direction, on_rows, rest * ~free
 
@@ -71,7 +76,12 @@ def _layer_backward(rows: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor, fl
     batch, count, variables = rows.shape
     with cone_layer(batch, variables, count) as layer, torch.enable_grad():
         solution, _ = layer(linear.requires_grad_(), rows, limits.requires_grad_())
-        on_linear, on_limits = torch.autograd.grad(solution, (linear, limits), cotangent)
+        backward = partial(torch.autograd.grad, solution, (linear, limits), retain_graph=True)
+        on_linear, on_limits = backward(cotangent)
+        # Where the rows hold nearly all of the cotangent, the back end's ridge is most of the rest.
+        if (right_product(rows, on_linear).norm(dim=1) > _REFINED * on_linear.norm(dim=1)).any():
+            on_linear, more = backward(-on_linear)
+            on_limits = on_limits + more
     # cvxpylayers reports no status, so its answer is put back into the system.
     errors = [right_product(rows, on_linear), cotangent + on_linear - left_product(on_limits, rows)]
     return on_linear, on_limits, float(torch.cat(errors, dim=1).abs().max())

@@ -32,16 +32,9 @@ def attach_gradients(
     problem: ControlProblem, solution: Solution, gradient: str, names: list[str]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The solution's controls, readings and cost, as functions of the problem's tensors."""
-    tensors: list[Tensor] = []
-
-    def collect(tensor: Tensor, rank: int) -> Tensor:
-        tensors.append(tensor)
-        return tensor
-
     if not torch.is_grad_enabled():
         return _outputs(problem, solution.point)
-    # A copy, which has none of the values that the solver cached in inference mode.
-    problem = problem.map(collect)
+    problem, tensors = problem.copy(), problem.tensors()
     if not _needs_gradient(problem, solution, tensors):
         return _outputs(problem, solution.point)
     rows = solution.ok.nonzero().squeeze(1)
@@ -51,7 +44,7 @@ def attach_gradients(
     with torch.no_grad():
         active = active_problem(solved, point) if problem.opaque and len(rows) else None
     fixed = solved.map(lambda tensor, _: tensor.detach())
-    setting = _Setting(fixed, solution, rows, active, ADJOINTS[gradient], names)
+    setting = _Setting(fixed, solution, rows, active, gradient, names)
     # Saved so that autograd notices if one is changed in place before the backward pass.
     watched = [tensor.detach() for tensor in tensors if not tensor.is_inference()]
     return _Optimum.apply(setting, watched, *conditions(solved, point))
@@ -80,7 +73,7 @@ class _Setting:
     solution: Solution
     rows: Tensor
     active: ActiveProblem | None
-    adjoint: Adjoint
+    gradient: str
     names: list[str]
 
 
@@ -120,7 +113,7 @@ class _Optimum(torch.autograd.Function):
             )
         size = cotangent.abs().amax(1, keepdim=True).clamp_min(1e-300)
         direction, on_active, on_bounds = (
-            size * p for p in setting.adjoint(active, cotangent / size)
+            size * p for p in ADJOINTS[setting.gradient](active, cotangent / size)
         )
         on_rows = cotangent.new_zeros(ctx.row_shape).scatter_(1, active.index, -on_active)
         return None, None, on_states, on_cost, -direction, on_rows, on_bounds

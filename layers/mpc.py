@@ -1,6 +1,9 @@
 """One step of model predictive control as a differentiable layer."""
 
+import copy
 import math
+import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -17,6 +20,7 @@ from convexgraph.layers.plan import (
     row_names,
     statuses,
 )
+from convexgraph.layers.trace import Trace
 from convexgraph.problems.analysis import Analysis, analyse
 from convexgraph.problems.assembly import Predictor, assemble, curvature_of
 from convexgraph.problems.control import ControlProblem
@@ -24,9 +28,10 @@ from convexgraph.problems.costs import Cost
 from convexgraph.problems.declarations import check_declarations
 from convexgraph.problems.dynamics import Network
 from convexgraph.problems.errors import SolveError
+from convexgraph.problems.journal import Journal
 from convexgraph.problems.limits import ROW_LIMITS, Limits, read_limits
 from convexgraph.problems.point import Point
-from convexgraph.solvers import SOLVERS, Newton, Solution, Solver, Status
+from convexgraph.solvers import SOLVERS, Newton, Polished, Solution, Solver, Status, Unrolled
 
 if TYPE_CHECKING:
     from convexgraph.problems.export.program import Program
@@ -34,6 +39,7 @@ if TYPE_CHECKING:
 
 # Rows are solved together in groups whose dense matrices have about this many entries each.
 _GROUP_ENTRIES = 2**21
+_SETTINGS = ("solver", "gradient", "polish", "trace", "on_failure")
 _LIMITS = ("lower", "upper", *ROW_LIMITS)
 
 
@@ -57,7 +63,10 @@ class MPCLayer(nn.Module):
         budget: the greatest sum of the controls in a step, `(..., horizon, 1)`.
         rate: the greatest change of each control in a step, from the last one of the history on.
         solver: `"newton"`, `"cone"`, `"adam"`, or a `Newton`, `Cone` or `Adam` with settings.
-        gradient: `"cone"`, the adjoint of a CvxpyLayer, or `"kkt"`, a native linear solve.
+        gradient: `"cone"`, the adjoint of a CvxpyLayer; `"kkt"`, a native linear solve; or
+            `"backprop"`, through the iterations of an approximate solver.
+        polish: let Newton's method finish an approximate solve, which gives it a true gradient.
+        trace: record the iterations in `plan.trace`.
         on_failure: `"raise"` raises `SolveError` if a row is not solved. `"mask"` returns its
             last iterate with `ok` false, and lets no gradient through it.
     """
@@ -74,7 +83,9 @@ class MPCLayer(nn.Module):
         budget: Quantity | None = None,
         rate: Quantity | None = None,
         solver: str | Solver = "newton",
-        gradient: Literal["cone", "kkt"] = "cone",
+        gradient: Literal["cone", "kkt", "backprop"] = "cone",
+        polish: bool = False,
+        trace: bool = False,
         on_failure: Literal["raise", "mask"] = "raise",
     ) -> None:
         super().__init__()
@@ -84,17 +95,24 @@ class MPCLayer(nn.Module):
                 f"controls, not {model!r:.60}"
             )
         check_count("horizon", horizon)
-        check_choice("gradient", gradient, ADJOINTS)
-        check_choice("on_failure", on_failure, ("raise", "mask"))
-        if isinstance(solver, type) or not isinstance(solver, Solver):
-            check_choice("solver", solver, SOLVERS)
-            solver = SOLVERS[str(solver)]()
+        self._configure(solver, gradient, polish, trace, on_failure)
         self.model, self.cost = model, None if cost is None else _checked(cost)
-        self.horizon, self.solver = int(horizon), solver
-        self.gradient, self.on_failure = gradient, on_failure
+        self.horizon = int(horizon)
         limits = read_limits(bounds, floor=floor, ceiling=ceiling, budget=budget, rate=rate)
         for name in _LIMITS:
             hold(self, name, limits.get(name))
+
+    def using(self, **settings: Any) -> "MPCLayer":
+        """A layer that shares this one's model, cost and limits, with other settings.
+
+        Args:
+            settings: any of `solver`, `gradient`, `polish`, `trace` and `on_failure`.
+        """
+        for name in settings:
+            check_choice("a setting", name, _SETTINGS)
+        layer = copy.copy(self)
+        layer._configure(**{name: getattr(self, name) for name in _SETTINGS} | settings)
+        return layer
 
     @property
     def bounds(self) -> tuple[Quantity | None, Quantity | None]:
@@ -113,6 +131,7 @@ class MPCLayer(nn.Module):
         ceiling: Quantity | None = None,
         budget: Quantity | None = None,
         rate: Quantity | None = None,
+        offset: Quantity | None = None,
         warm_start: Plan | Tensor | None = None,
     ) -> Plan:
         """Plan from the end of `past`. The batch axes of all arguments broadcast.
@@ -121,16 +140,23 @@ class MPCLayer(nn.Module):
 
         Args:
             reference: the readings to aim for; it broadcasts to `(..., horizon, n)`.
+            offset: a correction, `(..., n)`, that is added to the model's readings at every step.
             warm_start: a plan, or controls, to start from. In a loop, pass `plan.shifted()`.
         """
+        began = time.perf_counter()
         cost, limits = self._settings(cost, bounds, floor, ceiling, budget, rate)
-        problem, start, batch = self._assemble(layout, past, reference, cost, limits, warm_start)
+        problem, start, batch = self._assemble(
+            layout, past, reference, cost, limits, warm_start, offset
+        )
+        if self.trace:
+            rows = torch.arange(len(problem), device=past.states.device)
+            problem = replace(problem, journal=Journal(rows))
         names, group, parts = row_names(batch), _group_size(problem, past), []
         for first in range(0, len(problem) or 1, group):
-            rows = slice(first, first + group)
-            part = problem if len(problem) <= group else problem.select(rows)
-            begin = None if start is None else start[rows]
-            parts.append(self._solve(part, cost, begin, names[rows]))
+            some = slice(first, first + group)
+            part = problem if len(problem) <= group else problem.select(some)
+            begin = None if start is None else start[some]
+            parts.append(self._solve(part, cost, begin, names[some]))
         status, iterations, value, residual, gap, *series = map(torch.cat, zip(*parts, strict=True))
 
         given = [*given_tensors(layout, past).values(), reference]
@@ -149,6 +175,7 @@ class MPCLayer(nn.Module):
             residual.view(batch).to(dtype),
             gap.view(batch).to(dtype),
             iterations.view(batch),
+            Trace.of(problem.journal.entries, began, controls) if problem.journal else None,
         )
 
     def explain(self, **changes: Any) -> Analysis:
@@ -167,6 +194,7 @@ class MPCLayer(nn.Module):
         *,
         lift: "Lift" = "active",
         at: Plan | Tensor | None = None,
+        offset: Quantity | None = None,
         **changes: Any,
     ) -> "Program":
         """This step as a convex CVXPY problem, to solve, extend and differentiate yourself.
@@ -180,19 +208,35 @@ class MPCLayer(nn.Module):
         from convexgraph.problems.export.program import build
 
         cost, limits = self._settings(**changes)
-        problem, point, batch = self._assemble(layout, past, reference, cost, limits, at)
+        problem, point, batch = self._assemble(layout, past, reference, cost, limits, at, offset)
         if problem.smooth.customs and layout is not None and layout.padded:
             raise ValueError("a Custom term's expression would see the padding: export each layout")
         if not len(problem):
             raise ValueError(f"the batch has shape {tuple(batch)}: a cone problem needs a row")
         if point is None:
             with torch.inference_mode():
-                solution = Newton().solve(problem.map(lambda tensor, _: tensor), None)
+                solution = Newton().solve(problem.copy(), None)
             point = problem.controls(solution.point.variables).clone()
         return build(problem, cost, point, lift, batched=bool(batch))
 
     def extra_repr(self) -> str:
         return f"horizon={self.horizon}, solver={self.solver}, gradient={self.gradient!r}"
+
+    def _configure(
+        self, solver: str | Solver, gradient: str, polish: bool, trace: bool, on_failure: str
+    ) -> None:
+        check_choice("gradient", gradient, (*ADJOINTS, "backprop"))
+        check_choice("on_failure", on_failure, ("raise", "mask"))
+        if isinstance(solver, type) or not isinstance(solver, Solver):
+            check_choice("solver", solver, SOLVERS)
+            solver = SOLVERS[str(solver)]()
+        if gradient == "backprop" and (polish or not isinstance(solver, Unrolled)):
+            raise ValueError(
+                'gradient="backprop" goes through the steps of an approximate solver such as '
+                '"adam", with no polish: use "cone" or "kkt" for an exact solve'
+            )
+        self.solver, self.gradient, self.on_failure = solver, gradient, on_failure
+        self.polish, self.trace = bool(polish), bool(trace)
 
     def _settings(
         self,
@@ -220,28 +264,54 @@ class MPCLayer(nn.Module):
         cost: Cost,
         limits: Limits,
         start: Plan | Tensor | None,
+        offset: Quantity | None,
     ) -> tuple[ControlProblem, Tensor | None, torch.Size]:
         controls = start.controls if isinstance(start, Plan) else start
-        return assemble(self.model, layout, past, self.horizon, cost, reference, limits, controls)
+        return assemble(
+            self.model, layout, past, self.horizon, cost, reference, limits, controls, offset
+        )
 
     def _solve(
         self, problem: ControlProblem, cost: Cost, start: Tensor | None, names: list[str]
     ) -> list[Tensor]:
+        solver, unrolled = Polished(self.solver) if self.polish else self.solver, None
+        if self.gradient == "backprop" and isinstance(solver, Unrolled) and len(problem):
+            unrolled, steps = solver.unroll(problem.copy(), start), solver.steps
         with torch.inference_mode():
-            if len(problem):
-                solution = self.solver.solve(problem, start)
+            if unrolled is not None:
+                solution = Solution.approximate(problem, unrolled.detach(), steps)
+            elif len(problem):
+                solution = solver.solve(problem, start)
             else:
                 point = Point.at(problem, problem.centre)
                 counts = point.cost.long()
                 solution = Solution(point, counts, point.cost, point.cost, counts)
+            if len(problem):
+                problem.note(solution.point.variables, solution.point.cost, solution.point.values)
         failed = solution.status > Status.APPROXIMATE
         if self.on_failure == "raise" and failed.any():
             raise SolveError(describe_rows(solution, failed, names))
         if problem.convex and problem.smooth.customs and len(problem):
             check_declarations(problem, cost, solution.point)
-        controls, states, value = attach_gradients(problem, solution, self.gradient, names)
+        if unrolled is None:
+            controls, states, value = attach_gradients(problem, solution, self.gradient, names)
+        else:
+            controls, states, value = _unrolled_outputs(problem.copy(), unrolled, failed)
         scalars = [solution.status, solution.iterations, value, solution.residual, solution.gap]
         return [*scalars, controls, states, *flat_duals(problem, solution.point)]
+
+
+def _unrolled_outputs(
+    problem: ControlProblem, controls: Tensor, failed: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    point = Point.at(problem, controls)
+    outputs = controls, point.states, point.cost
+    if failed.any() and point.cost.requires_grad:
+        raise SolveError(
+            'a row is not finite, and gradient="backprop" cannot keep it out of the others\' '
+            "gradients: leave it out of the batch"
+        )
+    return outputs
 
 
 def _group_size(problem: ControlProblem, past: History) -> int:

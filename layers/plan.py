@@ -1,12 +1,13 @@
 """What an MPC layer returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from convexgraph.layers.trace import Trace
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.point import Point
 from convexgraph.solvers import Solution, Status
@@ -47,6 +48,7 @@ class Plan:
         gap: how far the cost can be above the global optimum, relative to its size, `(...)`. It is
             NaN if the problem is not convex, and infinite if the plan breaks a limit.
         iterations: how many the solver took, `(...)`.
+        trace: those iterations, if the layer was built with `trace=True`.
     """
 
     controls: Tensor
@@ -58,6 +60,12 @@ class Plan:
     residual: Tensor
     gap: Tensor
     iterations: Tensor
+    trace: Trace | None = None
+
+    def detached(self) -> "Plan":
+        """The same plan, with no gradient."""
+        controls, states, cost = (part.detach() for part in (self.controls, self.states, self.cost))
+        return replace(self, controls=controls, states=states, cost=cost)
 
     def shifted(self) -> Tensor:
         """The controls one step on, with the last one repeated: a warm start for the next step."""

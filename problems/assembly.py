@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from convexgraph.checks import check_devices, check_finite
+from convexgraph.checks import check_devices, check_finite, quantity
 from convexgraph.data import History, Layout, check_history
 from convexgraph.nn import Curvature, Model
 from convexgraph.problems.analysis import analyse
@@ -39,11 +39,13 @@ def assemble(
     reference: Any,
     limits: Limits,
     start: Any,
+    offset: Any = None,
 ) -> tuple[ControlProblem, Tensor | None, torch.Size]:
     """Return the problem, the warm start within the bounds, and the batch shape that was flattened.
 
     Args:
         start: the controls of a warm start, or None.
+        offset: what to add to the model's readings, `(..., n)`, or None.
     """
     _check_size(steps, layout, past)
     rollout, known = None, None
@@ -63,14 +65,22 @@ def assemble(
         for name, value in ({"lower": box[0], "upper": box[1]} | limits).items()
     }
     start = None if start is None else reader.read("warm_start", start, "actuator")
+    if offset is not None:
+        offset = quantity("offset", offset)
+        offset = offset[..., None, :] if isinstance(offset, Tensor) and offset.ndim else offset
+        offset = reader.read("offset", offset, "sensor") + reader.like.new_zeros(
+            1, reader.counts["sensor"]
+        )
+        offset = reader.padded(offset, "sensor")
     batch = reader.batch
     bounds = {side: reader.padded(read[side], "actuator") for side in ("lower", "upper")}
     check_limits(read | bounds)
 
     dynamics: Dynamics
     if rollout is None:
-        dynamics = Opaque(_bind(model, layout, past, reader))
+        dynamics = Opaque(_bind(model, layout, past, offset, reader))
     else:
+        rollout = rollout if offset is None else rollout.plus(offset.squeeze(-2))
         dynamics = Network(rollout.map(reader.flat_batch), steps)
     hinges, peaks = hinge_part(reader, given, read, last, dynamics.curvature)
     # Cloned, so that a later change in place cannot reach a backward pass that is still to come.
@@ -103,7 +113,9 @@ def _usual_range(
     return low, low + width.maximum(1e-9 * low.abs())
 
 
-def _bind(model: Predictor, layout: Layout | None, past: History, reader: Reader) -> RowFunction:
+def _bind(
+    model: Predictor, layout: Layout | None, past: History, offset: Tensor | None, reader: Reader
+) -> RowFunction:
     """`model` as a function of the controls, with its arguments in float64 and one batch shape."""
 
     def whole(tensor: Any, rank: int) -> Any:
@@ -117,6 +129,7 @@ def _bind(model: Predictor, layout: Layout | None, past: History, reader: Reader
         states, controls = past.tensors().values()
         states, controls = reader.padded(states, "sensor"), reader.padded(controls, "actuator")
         past = History(whole(states, 2), whole(controls, 2))
+        offset = whole(offset, 2)
         if layout is not None:
             ranks = {"sensors": 2, "actuators": 2, "sensor_mask": 1, "actuator_mask": 1}
             layout = replace(layout, **{k: whole(getattr(layout, k), r) for k, r in ranks.items()})
@@ -133,7 +146,7 @@ def _bind(model: Predictor, layout: Layout | None, past: History, reader: Reader
                 f"the model returned shape {tuple(readings.shape)} for controls of shape "
                 f"{tuple(controls.shape)}: return {shape}"
             )
-        return reader.padded(readings, "sensor")
+        return reader.padded(readings if offset is None else readings + offset, "sensor")
 
     rows = torch.arange(reader.batch.numel(), device=reader.like.device)
     return RowFunction(predict, reader.batch, reader.steps, rows)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from convexgraph.nn.operators import TensorMap
 from convexgraph.problems.dynamics import Dynamics, Opaque
 from convexgraph.problems.hinges import Hinges
+from convexgraph.problems.journal import Journal
 from convexgraph.problems.smooth import Smooth
 
 
@@ -25,6 +26,7 @@ class ControlProblem:
         scale: the size of a large change in each variable.
         centre: the controls at which a solve without a warm start begins.
         convex: whether cost and limits are convex in the controls.
+        journal: where solvers `note` their points, if those are wanted.
     """
 
     dynamics: Dynamics
@@ -37,6 +39,7 @@ class ControlProblem:
     scale: Tensor
     centre: Tensor
     convex: bool
+    journal: Journal | None = None
 
     def __len__(self) -> int:
         return len(self.lower)
@@ -90,6 +93,29 @@ class ControlProblem:
         more = self.hinges.pull(multipliers)
         return on_states + more[0], direct + more[1], sizes + more[2]
 
+    def note(self, variables: Tensor, cost: Tensor, values: Tensor | None = None) -> None:
+        """Add a point to the journal, with its hinges' `values` if it may break a limit."""
+        if self.journal is not None:
+            violation = torch.zeros_like(cost)
+            if values is not None and self.hinges.limited:
+                violation = (values * (self.hinges.weight - self.hinges.prices)).amax(1).relu()
+            self.journal.note(self.controls(variables), cost, violation)
+
+    def tensors(self) -> list[Tensor]:
+        """Each tensor, in the order in which `map` visits them."""
+        found: list[Tensor] = []
+
+        def collect(tensor: Tensor, rank: int) -> Tensor:
+            found.append(tensor)
+            return tensor
+
+        self.map(collect)
+        return found
+
+    def copy(self) -> "ControlProblem":
+        """The same problem without its cached values, which belong to one mode of autograd."""
+        return self.map(lambda tensor, _: tensor)
+
     def select(self, rows: Tensor | slice) -> "ControlProblem":
         """The problem of some rows."""
         return self.map(lambda tensor, rank: tensor[rows] if tensor.ndim > rank else tensor)
@@ -99,4 +125,4 @@ class ControlProblem:
         parts = {n: getattr(self, n).map(function) for n in ("dynamics", "smooth", "hinges")}
         vectors = ("peaks", "lower", "upper", "scale", "centre")
         parts.update({name: function(getattr(self, name), 1) for name in vectors})
-        return replace(self, **parts)
+        return replace(self, **parts, journal=self.journal and self.journal.map(function))

@@ -121,6 +121,12 @@ class ICGRNN(Model):
     def control_range(self) -> Tensor:
         return self.scales.control_range
 
+    @property
+    def position_range(self) -> tuple[Tensor, Tensor]:
+        """Two corners of the square that the model was trained on, less a thousandth."""
+        centre, half_width = self.scales.region[:2], 0.999 * self.scales.region[2]
+        return centre - half_width, centre + half_width
+
     def condition(
         self, layout: Layout | None, past: History, *, dtype: torch.dtype | None = None
     ) -> Rollout:

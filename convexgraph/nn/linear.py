@@ -58,12 +58,18 @@ class LinearModel(Model):
             a, b = a * real * real.mT, b * real
         if layout is not None and layout.actuator_mask is not None:
             b = b * layout.actuator_mask.unsqueeze(-2)
-        control, state, drive = Signal(m, 1), Signal(n, 1), Signal(n, 1)
-        updated = state.mix(a.unsqueeze(-2)).join(drive).dense(a.new_ones(1, 2), a.new_zeros(1))
-        return Rollout(
-            Circuit.trace([control], control.mix(b.unsqueeze(-2))),
-            Circuit.trace([state, drive], updated),
-            Circuit.trace([state], state),
-            past.states[..., -1, :, None].to(dtype),
-            self.curvature,
-        )
+        return linear_rollout(a, b, past.states[..., -1, :, None].to(dtype))
+
+
+def linear_rollout(a: Tensor, b: Tensor, initial: Tensor, c: Tensor | None = None) -> Rollout:
+    """hₖ₊₁ = A hₖ + B uₖ from `initial`, `(..., states, 1)`, with readings Ch, or with no C, h."""
+    n, m = b.shape[-2:]
+    control, state, drive = Signal(m, 1), Signal(n, 1), Signal(n, 1)
+    updated = state.mix(a.unsqueeze(-2)).join(drive).dense(a.new_ones(1, 2), a.new_zeros(1))
+    return Rollout(
+        Circuit.trace([control], control.mix(b.unsqueeze(-2))),
+        Circuit.trace([state, drive], updated),
+        Circuit.trace([state], state if c is None else state.mix(c.unsqueeze(-2))),
+        initial,
+        Curvature.AFFINE,
+    )

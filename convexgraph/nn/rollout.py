@@ -1,7 +1,7 @@
 """A recurrent network with its non-convex inputs fixed: a map from controls to readings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from convexgraph.checks import as_floating, broadcast_batches, check_devices, check_series
 from convexgraph.nn.circuit import Circuit, PerLayer
 from convexgraph.nn.curvature import Curvature
-from convexgraph.nn.operators import TensorMap
+from convexgraph.nn.operators import Dense, TensorMap
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +76,12 @@ class Rollout:
             state = steps[-1][-1]
         states = torch.stack([values[-1] for values in steps])
         return drive, steps, self.decoder.run([states], gains[2] if gains else None)
+
+    def plus(self, offset: Tensor) -> "Rollout":
+        """The same rollout with `offset`, `(..., n)`, added to its readings at every step."""
+        shapes, shift = self.decoder.shapes, Dense(offset.new_ones(1, 1), offset.unsqueeze(-1))
+        operations = (*self.decoder.operations, (len(shapes), shift, (len(shapes) - 1,)))
+        return replace(self, decoder=Circuit((*shapes, shapes[-1]), operations))
 
     def map(self, function: TensorMap) -> "Rollout":
         """The same rollout with `function` applied to each of its tensors."""

@@ -19,6 +19,10 @@ class Heat(Plate):
     One step equals 400 explicit Euler sub-steps, taken at once in the stencil's eigenbasis.
     """
 
+    def modes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The diagonal of A, B and C in hₖ₊₁ = A hₖ + B · power and x = Ch, in float64."""
+        return self._decay, self._heat.mT, self._read
+
     def _coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
         shapes, rates = _modes(device)
         self._decay = (1 - STEP / _LINEAR_SUBSTEPS * rates) ** _LINEAR_SUBSTEPS

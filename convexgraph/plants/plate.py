@@ -59,7 +59,7 @@ class Plate(ABC):
             self._heat = self._heat * layout.actuator_mask.unsqueeze(-1)
         self._dtype = common_dtype(*layout.tensors().values())
         self._state = self._read.new_zeros(*layout.batch_shape, 1, len(gain))
-        return (self._state @ self._read.mT).squeeze(-2).to(self._dtype)
+        return self.readings
 
     def step(self, controls: Tensor) -> Tensor:
         """Hold `controls`, `(..., m)`, for one step, and return the readings, `(..., n)`."""
@@ -71,6 +71,11 @@ class Plate(ABC):
         """Run from rest, `(..., steps, m)` to `(..., steps, n)`. The plant's own state stays."""
         plant = type(self)(self.layout)
         return plant._run(plant._state, as_floating("controls", controls))[1]
+
+    @property
+    def readings(self) -> Tensor:
+        """What the sensors read now, `(..., n)`."""
+        return (self._state @ self._read.mT).squeeze(-2).to(self._dtype)
 
     @property
     def field(self) -> Tensor:

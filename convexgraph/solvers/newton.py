@@ -1,6 +1,6 @@
-"""The two solvers that end at a checked optimum."""
+"""The solvers that end at a checked optimum."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from convexgraph.problems.local import LEAST_CURVATURE
 from convexgraph.solvers.qp import solve_local
 from convexgraph.solvers.restarts import minimise
 from convexgraph.solvers.sequential import Sequential
-from convexgraph.solvers.solution import Solution
+from convexgraph.solvers.solution import Solution, Solver, Status
 
 
 @dataclass(frozen=True)
@@ -47,3 +47,17 @@ class Cone(_Settings):
 
         iterate = Sequential(solve_by_cone, FLATNESS, self.max_iterations, self.tolerance)
         return minimise(iterate, problem, start)
+
+
+@dataclass(frozen=True)
+class Polished:
+    """Another solver, and then `Newton` from where it ends, if it claims no optimum."""
+
+    solver: Solver
+
+    def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
+        rough = self.solver.solve(problem, start)
+        if not (rough.status == Status.APPROXIMATE).any():
+            return rough
+        exact = Newton().solve(problem, problem.controls(rough.point.variables))
+        return replace(exact, iterations=rough.iterations + exact.iterations)

@@ -45,6 +45,7 @@ class Sequential:
         """Iterate until each row's KKT residual is within `tolerance`. Finished rows drop out."""
         point = Point.at(problem, problem.centre if start is None else start)
         search, piece = Search.begin(point), point.piece(problem)
+        problem.note(point.variables, point.cost, point.values)
         # The first step is always taken, so a rough gradient will do for it.
         rough = start is None or not (point.inputs.abs() < NEAR_KINK).any()
         linearisation = linearise(problem, point, piece, 0, rough=rough)
@@ -56,6 +57,7 @@ class Sequential:
         for iteration in range(1, self.max_iterations + 1):
             before = search.point
             search = self._step(problem, search, piece, linearisation, optimality, iteration == 1)
+            problem.note(search.point.variables, search.point.cost, search.point.values)
             if problem.dynamics.curved or not torch.equal(search.point.above, before.above):
                 piece = search.point.piece(problem)
             optimality = assess(problem, search.point, piece, linearisation)

@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from convexgraph.problems.batched import Rows
 from convexgraph.problems.certificate import relative_gap
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.optimality import Optimality
+from convexgraph.problems.linearisation import Linearisation
+from convexgraph.problems.optimality import Optimality, assess
 from convexgraph.problems.point import Point
 
 
@@ -42,7 +44,7 @@ _EXPLANATIONS = {
     ),
     Status.APPROXIMATE: (
         "the solver takes a fixed number of steps and does not claim an optimum: "
-        'finish with solver="newton" and this plan as its warm_start'
+        'finish it with polish=True, or differentiate its steps with gradient="backprop"'
     ),
     Status.ITERATION_LIMIT: (
         "the iterations ran out before the KKT conditions held: raise max_iterations, "
@@ -96,6 +98,15 @@ class Solution(Rows):
             replace(point, bounds=optimality.bounds), status, optimality.residual, gap, count
         )
 
+    @classmethod
+    def approximate(cls, problem: ControlProblem, controls: Tensor, iterations: int) -> "Solution":
+        """The solution at `controls`, which are assessed but not claimed to be optimal."""
+        point = Point.at(problem, controls)
+        piece = point.piece(problem)
+        optimality = assess(problem, point, piece, Linearisation.of(problem, point, piece))
+        status = torch.full_like(point.cost, Status.APPROXIMATE, dtype=torch.long)
+        return cls.at(problem, point, optimality, status, iterations)
+
     @property
     def ok(self) -> Tensor:
         return self.status <= Status.LOCAL_OPTIMUM
@@ -105,4 +116,15 @@ class Solution(Rows):
 class Solver(Protocol):
     def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
         """Minimise each row of `problem` from the controls `start`, or from its centre."""
+        ...
+
+
+@runtime_checkable
+class Unrolled(Solver, Protocol):
+    """An approximate solver whose `steps` iterations are differentiable."""
+
+    steps: int
+
+    def unroll(self, problem: ControlProblem, start: Tensor | None) -> Tensor:
+        """The controls that `solve` ends at. In grad mode they carry the iterations' graph."""
         ...
