@@ -13,6 +13,7 @@ from benchmarks import (
     design,
     exactness,
     gradients,
+    layers,
     prediction,
     shortcuts,
     sizes,
@@ -30,6 +31,7 @@ SECTIONS = {
     "sizes": sizes.report,
     "control": control.report,
     "design": design.report,
+    "layers": layers.report,
     "demo": demo.report,
 }
 

@@ -6,7 +6,7 @@ from convexgraph.control import Episode, closed_loop
 from convexgraph.data import History, Layout, Recording
 from convexgraph.design import Design, optimize_design
 from convexgraph.gradient_check import GradientCheck, Verdict, check_gradients
-from convexgraph.layers import Duals, MPCLayer, Plan, SolveError, Trace
+from convexgraph.layers import ArgminLayer, Duals, Minimum, MPCLayer, Plan, SolveError, Trace
 from convexgraph.layout_files import load_layout, save_layout
 from convexgraph.nn import ICGRNN, LinearModel
 from convexgraph.problems.costs import (
@@ -18,6 +18,7 @@ from convexgraph.problems.costs import (
     Price,
     Shortfall,
     Slew,
+    Total,
     Tracking,
 )
 from convexgraph.solvers import Adam, Cone, Newton, Status
@@ -27,6 +28,7 @@ from convexgraph.training import FitResult, fit, prediction_error
 __all__ = [
     "ICGRNN",
     "Adam",
+    "ArgminLayer",
     "Comparison",
     "Cone",
     "Cost",
@@ -42,6 +44,7 @@ __all__ = [
     "Layout",
     "LinearModel",
     "MPCLayer",
+    "Minimum",
     "Newton",
     "Peak",
     "Plan",
@@ -51,6 +54,7 @@ __all__ = [
     "Slew",
     "SolveError",
     "Status",
+    "Total",
     "Trace",
     "Tracking",
     "Verdict",

@@ -157,20 +157,27 @@ def compare(
 def reproduce(
     name: Annotated[
         str,
-        typer.Argument(help="figure2, figure3, table2, table2-adam, figure4, figure5 or section5."),
+        typer.Argument(help="table1, figure2 to figure5, table2, table2-adam or section5."),
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help=f"{_FIGURE_HELP} NAME.png by default.")
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="A few seconds' worth.")] = False,
+    data: Annotated[
+        Path | None, typer.Option(help="For table1: PyTorch Geometric's folder of data sets.")
+    ] = None,
+    only: Annotated[list[str] | None, typer.Option(help="For table1: a data set.")] = None,
     seed: Seed = 40_000,
 ) -> None:
     """Run one of the input-convex GNN paper's experiments."""
     from convexgraph.reproduce import EXPERIMENTS
+    from convexgraph.reproduce.classification import table1
 
-    check_choice("the experiment", name, EXPERIMENTS)
+    check_choice("the experiment", name, ["table1", *EXPERIMENTS])
+    if (name == "table1") != (data is not None) or (only and data is None):
+        raise ValueError("table1 needs --data, and no other experiment takes that or --only")
     _check_figure(output := output or Path(f"{name}.png"))
-    report = EXPERIMENTS[name](quick, seed)
+    report = table1(quick, seed, data, only or ()) if data else EXPERIMENTS[name](quick, seed)
     print_table(report.header, report.rows, report.title)
     _draw(report.figure, output)
 

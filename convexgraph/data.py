@@ -1,7 +1,7 @@
 """Where a plant's sensors and actuators are, and what they recorded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import reduce
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from convexgraph.checks import (
     as_floating,
     broadcast_batches,
+    check_count,
     check_devices,
     check_finite,
+    check_positive,
     check_series,
 )
 
@@ -25,12 +27,19 @@ class Layout:
         actuators: `(..., m, 2)`.
         sensor_mask: false for sensors that are only padding, `(..., n)`. `batch` sets it.
         actuator_mask: the same for actuators, `(..., m)`.
+        neighbours: makes it sparse: a node hears this many nearest sensors, and as many actuators.
+        radius: or instead, all nodes within this distance.
+        edges: or instead, these, `(2, edges)`, from sources to targets. Sensors are numbered first.
     """
 
     sensors: Tensor
     actuators: Tensor
     sensor_mask: Tensor | None = None
     actuator_mask: Tensor | None = None
+    _: KW_ONLY
+    neighbours: int | None = None
+    radius: float | None = None
+    edges: Tensor | None = None
 
     def __post_init__(self) -> None:
         for name in ("sensors", "actuators"):
@@ -49,6 +58,7 @@ class Layout:
                     f"layout.{name[:-1]}_mask must be boolean, with shape "
                     f"{tuple(positions.shape[:-1])}: Layout.batch makes one"
                 )
+        self._check_graph()
         self.check()
 
     @classmethod
@@ -74,13 +84,22 @@ class Layout:
         _check_single("layouts", layouts, cls)
         if any(layout.padded for layout in layouts):
             raise ValueError("layouts holds one that is padded already: pass the plain ones")
+        rules = {(layout.neighbours, layout.radius) for layout in layouts}
+        if len(rules) > 1 or any(layout.edges is not None for layout in layouts):
+            raise ValueError("layouts must share their neighbours or radius, with no given edges")
         sensors, sensor_mask = _pad([layout.sensors for layout in layouts])
         actuators, actuator_mask = _pad([layout.actuators for layout in layouts])
-        return cls(sensors, actuators, sensor_mask, actuator_mask)
+        ((neighbours, radius),) = rules
+        masks = (sensor_mask, actuator_mask)
+        return cls(sensors, actuators, *masks, neighbours=neighbours, radius=radius)
 
     @property
     def padded(self) -> bool:
         return self.sensor_mask is not None or self.actuator_mask is not None
+
+    @property
+    def sparse(self) -> bool:
+        return not (self.neighbours is None and self.radius is None and self.edges is None)
 
     @property
     def n_sensors(self) -> int:
@@ -109,6 +128,21 @@ class Layout:
         for name, positions in self.tensors().items():
             check_finite(name, positions)
         _ = self.batch_shape
+
+    def _check_graph(self) -> None:
+        if sum(rule is not None for rule in (self.neighbours, self.radius, self.edges)) > 1:
+            raise ValueError("a Layout takes only one of neighbours, radius and edges")
+        if self.neighbours is not None:
+            check_count("neighbours", self.neighbours)
+        if self.radius is not None:
+            check_positive("radius", self.radius)
+        if self.edges is not None:
+            edges, nodes = torch.as_tensor(self.edges), self.n_sensors + self.n_actuators
+            if edges.ndim != 2 or len(edges) != 2 or edges.dtype not in (torch.int64, torch.int32):
+                raise ValueError(f"edges has shape {tuple(edges.shape)}: pass integers (2, edges)")
+            if (outside := edges[(edges < 0) | (edges >= nodes)]).numel():
+                raise ValueError(f"edges names node {int(outside[0])}, but there are {nodes}")
+            object.__setattr__(self, "edges", edges)
 
 
 @dataclass(frozen=True, eq=False)

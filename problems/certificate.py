@@ -37,7 +37,7 @@ def relative_gap(problem: ControlProblem, point: Point, optimality: Optimality) 
     curvature = problem.pad(problem.smooth.effort.curvature)
     bound = problem.smooth_cost(states, point.variables) + rows.sum(1)
     bound = bound + _least_change(problem, point, gradient, curvature, optimality.forces)
-    if problem.smooth.price is None and not problem.smooth.customs and not problem.peaks.shape[1]:
+    if not (problem.smooth.linear or problem.smooth.customs or problem.peaks.shape[1]):
         bound = bound.relu()
     size = point.cost.abs().maximum(bound.abs().nan_to_num(posinf=0.0))
     gap = (point.cost - bound).relu() / size

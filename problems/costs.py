@@ -129,6 +129,12 @@ class Excess(OneSided):
         super().__init__(weight, reference, power)
 
 
+class Total(Weighted):
+    """Σ weight · x, for readings x."""
+
+    readings: Trend = "rising"
+
+
 class Effort(Weighted):
     """Σ weight · (u - target)², for controls u."""
 

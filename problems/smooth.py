@@ -44,6 +44,7 @@ class Smooth:
     Attributes:
         slew: its values are `changes`, so its target in the first step is the control before it.
         price: `(batch, steps · m)`, or None.
+        total: the same for the readings.
         actuators: m.
     """
 
@@ -51,8 +52,14 @@ class Smooth:
     effort: Squares
     slew: Squares
     price: Tensor | None
+    total: Tensor | None
     customs: tuple[RowFunction, ...]
     actuators: int
+
+    @property
+    def linear(self) -> bool:
+        """Whether it has a term without curvature, which can make the cost negative."""
+        return self.price is not None or self.total is not None
 
     def changes(self, controls: Tensor) -> Tensor:
         """Each control less the one a step earlier; in the first step, the control itself."""
@@ -64,6 +71,8 @@ class Smooth:
             total = total + self.slew.value(self.changes(controls))
         if self.price is not None:
             total = total + (self.price * controls).sum(1)
+        if self.total is not None:
+            total = total + (self.total * states).sum(1)
         return total + self._own(states, controls) if self.customs else total
 
     def slopes(self, states: Tensor, controls: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,6 +83,8 @@ class Smooth:
             parts += [slope, -self._earlier(slope)]
         if self.price is not None:
             parts.append(self.price)
+        if self.total is not None:
+            on_states = on_states + self.total
         if self.customs:
             with recording(states, controls) as leaves:
                 own = gradients(self._own(*leaves), *leaves)
@@ -105,6 +116,7 @@ class Smooth:
             effort=self.effort.map(function),
             slew=self.slew.map(function),
             price=None if self.price is None else function(self.price, 1),
+            total=None if self.total is None else function(self.total, 1),
             customs=tuple(custom.map(function) for custom in self.customs),
         )
 

@@ -35,7 +35,7 @@ def read_terms(reader: Reader, cost: costs.Cost, reference: Any, last: Tensor) -
     for term in cost.terms():
         if not isinstance(term, costs.Weighted):
             continue
-        node = "sensor" if isinstance(term, costs.Referenced) else "actuator"
+        node = "actuator" if term.readings == "ignored" else "sensor"
         weight, target = reader.read(f"{term.name}'s weight", term.weight, node), last
         term.check_weight(weight)
         if isinstance(term, costs.Effort):
@@ -64,7 +64,10 @@ def smooth_part(reader: Reader, cost: costs.Cost, given: list[Given]) -> Smooth:
         columns = zip(*pairs, strict=True)
         return Squares(*(torch.stack([reader.flat(t, node) for t in c], 1) for c in columns))
 
-    prices = [reader.flat(g.weight, "actuator") for g in given if isinstance(g.term, costs.Price)]
+    def linear(kind: type, node: str) -> Tensor | None:
+        weights = [reader.flat(g.weight, node) for g in given if isinstance(g.term, kind)]
+        return torch.stack(weights).sum(0) if weights else None
+
     customs = [
         RowFunction(
             _unpadded(reader, partial(_call_custom, term.name, in_double(term.function))),
@@ -79,7 +82,8 @@ def smooth_part(reader: Reader, cost: costs.Cost, given: list[Given]) -> Smooth:
         squares(costs.Tracking, "sensor"),
         squares(costs.Effort, "actuator"),
         squares(costs.Slew, "actuator"),
-        torch.stack(prices).sum(0) if prices else None,
+        linear(costs.Price, "actuator"),
+        linear(costs.Total, "sensor"),
         tuple(customs),
         reader.counts["actuator"],
     )

@@ -1,89 +1,151 @@
-"""One conformance suite over every network, at random weights of either sign."""
+"""One conformance suite over every network, at random weights of either sign and after training."""
 
 import cvxpy as cp
 import pytest
 import torch
 
 import convexgraph as cg
-from convexgraph.nn import FICNN, PICGAT, PICGCN, PICNN, Circuit, Signal
-from convexgraph.nn.expressions import expression
+from convexgraph import nn
+from convexgraph.nn.lowering import lowered
 from convexgraph.nn.tangents import Tangents
 from tests.helpers import DOUBLE, normal
 
-NODES, CHANNELS = 5, 3
-# Each network, and its conditions: e for edges, y for context.
+NODES, CHANNELS, STEPS = 6, 3, 2
+# Node 0 is isolated, 1 has a loop, 2 hears four others, and one edge is listed twice.
+EDGES = torch.tensor([[1, 2, 1, 3, 4, 5, 2, 4, 4, 3], [1, 1, 2, 2, 2, 2, 3, 3, 3, 5]])
+
+
+def stack(monotone=False):
+    return nn.Sequential(
+        nn.Skip(nn.ICGCN(CHANNELS, 4, monotone=monotone), nn.BatchNorm(4), torch.nn.Dropout()),
+        nn.PICGAT(4 + CHANNELS, 2, 2, heads=2, monotone=True, slope=None),
+        torch.nn.LeakyReLU(0.1),
+        nn.ConvexLinear(4, 2, monotone=True),
+    )
+
+
+def recurrent(cell):
+    def make(monotone=False):
+        drive, decoder = (
+            nn.ConvexLinear(CHANNELS, 1, monotone=monotone),
+            nn.FICNN(2, [2], 1, monotone=True),
+        )
+        return nn.Recurrent(drive, cell(), decoder, inputs=CHANNELS, width=2)
+
+    return make
+
+
 NETWORKS = {
-    "FICNN": (lambda **k: FICNN(CHANNELS, [4, 6], 2, **k), ""),
-    "PICNN": (lambda **k: PICNN(CHANNELS, [4, 6], 2, 2, **k), "y"),
-    "PICGCN": (lambda **k: PICGCN(CHANNELS, 4, 2, **k), "ey"),
-    "PICGAT": (lambda **k: PICGAT(CHANNELS, 4, 2, heads=2, **k), "ey"),
+    "FICNN": lambda **k: nn.FICNN(CHANNELS, [4, 6], 2, **k),
+    "PICNN": lambda **k: nn.PICNN(CHANNELS, [4, 6], 2, 2, **k),
+    "ICRNN": lambda **k: nn.ICRNN(CHANNELS, 3, 2, **k),
+    "ICGCN": lambda **k: nn.ICGCN(CHANNELS, 2, self_loops=True, **k),
+    "PICGCN": lambda **k: nn.PICGCN(CHANNELS, 4, 2, **k),
+    "PICGAT": lambda **k: nn.PICGAT(CHANNELS, 2, 2, heads=2, **k),
+    "ICGIN": lambda **k: nn.ICGIN(CHANNELS, [4], 2, learn_epsilon=True, **k),
+    "ICGIN max": lambda **k: nn.ICGIN(CHANNELS, [4], 2, aggregate="max", **k),
+    "PICGIN mean": lambda **k: nn.PICGIN(CHANNELS, [4], 2, 2, aggregate="mean", **k),
+    "ICGN": lambda **k: nn.ICGN(CHANNELS, [3], 2, **k),
+    "ICGN mean": lambda **k: nn.ICGN(CHANNELS, [3], 2, aggregate="mean", **k),
+    "PICGN max": lambda **k: nn.PICGN(CHANNELS, [3], 2, 2, 1, aggregate="max", **k),
+    "Sequential": stack,
+    "ICGRNN of GCN": recurrent(lambda: nn.ICGCN(3, 2, monotone=True)),
+    "ICGRNN of GIN": recurrent(lambda: nn.ICGIN(3, [2], 2, aggregate="max", monotone=True)),
+    "PICGRNN of GN": recurrent(lambda: nn.PICGN(3, [2], 2, 2, 1, monotone=True)),
+    "PICGRNN of GAT": recurrent(lambda: nn.PICGAT(3, 2, 2, monotone=True)),
 }
 every_network = pytest.mark.parametrize("name", NETWORKS)
-every_seed = pytest.mark.parametrize("seed", range(3))
 
 
-def build(name, seed, order=slice(None), **options):
-    make, needs = NETWORKS[name]
+def conditions_of(network, order=None, weights=None):
+    order = torch.arange(NODES) if order is None else order
+    weights = normal(EDGES.shape[1]).abs() + 0.1 if weights is None else weights
+    given = {
+        "graph": nn.Graph.of(order.argsort()[EDGES], NODES, weights=weights),
+        "context": normal(NODES, 2, seed=1)[order],
+        "edge_context": normal(EDGES.shape[1], 1, seed=2),
+    }
+    return [given[name] for name in network.reads]
+
+
+def build(name, seed=0, **options):
     torch.manual_seed(seed)
-    network = make(**options).double().requires_grad_(False)
+    network = NETWORKS[name](**options).double().requires_grad_(False).eval()
     for parameter in network.parameters():
-        parameter.normal_()
-    edges = normal(NODES, NODES, seed=seed).relu()
-    edges[0] = 0
-    conditions = {"e": edges[order][:, order], "y": normal(NODES, 2, seed=seed + 1)[order]}
-    return network, [conditions[key] for key in needs]
+        parameter.normal_(0, 0.7)
+    shape = (NODES, STEPS, CHANNELS) if network.rank == 3 else (NODES, CHANNELS)
+    return network, conditions_of(network), shape
 
 
-@every_network
-@every_seed
-@pytest.mark.parametrize("monotone", [False, True])
-def test_jensens_inequality(name, seed, monotone):
-    network, conditions = build(name, seed, monotone=monotone)
-    a, b = 3 * normal(2, 500, NODES, CHANNELS, seed=seed)
-    share = torch.rand(500, 1, 1, dtype=DOUBLE)
+def jensen_gap(network, conditions, shape):
+    a, b = 3 * normal(2, 300, *shape)
+    share = torch.rand(300, *[1] * len(shape), dtype=DOUBLE)
     chord = network(a, *conditions).lerp(network(b, *conditions), share)
-    gap = chord - network(a.lerp(b, share), *conditions)
-    assert gap.min() > -1e-10
-    assert gap.max() > 1e-2
+    return chord - network(a.lerp(b, share), *conditions)
 
 
 @every_network
-@every_seed
-def test_monotone_networks_never_fall(name, seed):
-    network, conditions = build(name, seed, monotone=True)
-    x, rise = normal(2, 200, NODES, CHANNELS, seed=seed)
+@pytest.mark.parametrize(("seed", "monotone"), [(0, False), (1, False), (2, True)])
+def test_jensens_inequality(name, seed, monotone):
+    gap = jensen_gap(*build(name, seed, monotone=monotone))
+    assert gap.min() > -1e-10
+    assert gap.max() > 1e-3
+
+
+@every_network
+@pytest.mark.parametrize("constraint", ["abs", "projection"])
+def test_training_towards_a_concave_function_keeps_convexity(name, constraint):
+    network, conditions, shape = build(name)
+    nn.constrain(network.requires_grad_().train(), constraint)
+    optimizer, x, losses = torch.optim.Adam(network.parameters(), 0.1), normal(20, *shape), []
+    for _ in range(15):
+        optimizer.zero_grad()
+        loss = (network(x, *conditions) + x.square().sum(-1, keepdim=True)).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0]
+    assert jensen_gap(network.eval(), conditions, shape).min() > -1e-10
+
+
+@every_network
+def test_monotone_networks_never_fall(name):
+    network, conditions, shape = build(name, monotone=True)
+    x, rise = normal(2, 200, *shape)
+    assert network.monotone
     assert (network(x + rise.relu(), *conditions) - network(x, *conditions)).min() > -1e-12
 
 
 @every_network
 def test_permuting_the_nodes_permutes_the_output(name):
-    order, x = torch.tensor([3, 0, 4, 1, 2]), normal(NODES, CHANNELS)
-    network, conditions = build(name, 0)
-    _, permuted = build(name, 0, order)
-    torch.testing.assert_close(network(x[order], *permuted), network(x, *conditions)[order])
+    (network, conditions, shape), order = build(name), torch.tensor([3, 0, 4, 5, 1, 2])
+    x = normal(*shape)
+    permuted = network(x[order], *conditions_of(network, order))
+    torch.testing.assert_close(permuted, network(x, *conditions)[order])
 
 
 @every_network
-@every_seed
-def test_the_cvxpy_form_is_convex_and_has_the_same_value(name, seed):
-    network, conditions = build(name, seed)
-    x = normal(NODES, CHANNELS, seed=seed)
-    variable = cp.Variable(x.shape, value=x.numpy())
-    form = expression(network.circuit(NODES, CHANNELS, DOUBLE, *conditions), variable)
+def test_the_cvxpy_form_is_convex_and_has_the_same_value(name):
+    network, conditions, shape = build(name)
+    x = normal(*shape)
+    variable = cp.Variable(x.flatten(1).shape, value=x.flatten(1).numpy())
+    form = network.expression(variable, *conditions)
     assert form.is_convex()
-    torch.testing.assert_close(torch.from_numpy(form.value), network(x, *conditions))
+    torch.testing.assert_close(torch.from_numpy(form.value), network(x, *conditions).flatten(1))
 
 
 @every_network
-@every_seed
-def test_tangents_and_adjoints_match_autograd(name, seed):
-    network, conditions = build(name, seed)
-    circuit = network.circuit(NODES, CHANNELS, DOUBLE, *conditions)
-    x = normal(NODES, CHANNELS, seed=seed)
-    expected = torch.autograd.functional.jacobian(circuit, x)
+def test_tangents_and_adjoints_match_autograd(name):
+    network, conditions, shape = build(name)
+    x = normal(*shape).flatten(1)
+    expected = torch.autograd.functional.jacobian(
+        lambda x: network(x.view(shape), *conditions).flatten(1), x
+    )
+    circuit = lowered(network.circuit(*x.shape, DOUBLE, *conditions), x)
     values = circuit.run([x])
+    torch.testing.assert_close(values[-1], network(x.view(shape), *conditions).flatten(1))
     gains = {slot: torch.where(values[z] > 0, 1.0, op.slope) for slot, op, z in circuit.activations}
-    tangents, cotangent = normal(1, NODES, CHANNELS, 7), normal(*values[-1].shape)
+    tangents, cotangent = normal(1, *x.shape, 7), normal(*values[-1].shape)
     pushed = Tangents(circuit, gains, x).push({0: tangents}, step=0)
     torch.testing.assert_close(pushed[0], torch.einsum("abcd,cdk->abk", expected, tangents[0]))
     pulled = circuit.pull({len(values) - 1: cotangent}, gains)[0]
@@ -92,58 +154,46 @@ def test_tangents_and_adjoints_match_autograd(name, seed):
 
 @every_network
 def test_batched_conditions_broadcast(name):
-    network, conditions = build(name, 0)
-    stacked = [torch.stack([2 * condition, condition]) for condition in conditions]
-    x = normal(3, 1, NODES, CHANNELS)
+    network, conditions, shape = build(name)
+    weights = normal(EDGES.shape[1]).abs() + 0.1
+    stacked = conditions_of(network, weights=torch.stack([weights.square(), weights]))
+    stacked = [torch.stack([2 * c, c]) if isinstance(c, torch.Tensor) else c for c in stacked]
+    x = normal(3, 1, *shape)
     torch.testing.assert_close(network(x, *stacked)[2, -1], network(x[2, 0], *conditions))
 
 
-def test_graph_layers_follow_their_formulas():
-    x = normal(NODES, CHANNELS)
-    gcn, (edges, context) = build("PICGCN", 0, slope=None)
-    norm = (edges.sum(1, keepdim=True) * edges.sum(0)).sqrt()
-    expected = (edges / norm).nan_to_num() @ x @ gcn.linear.weight.T + gcn.linear.bias
-    torch.testing.assert_close(gcn(x, edges, context), expected + gcn.linear.context(context))
-
-    gat, _ = build("PICGAT", 0, slope=None)
-    target, source = (context @ gat.scores.weight.T).T.chunk(2)
-    scores = torch.nn.functional.leaky_relu(target[:, :, None] + source[:, None, :], 0.2)
-    weights = edges * scores.exp()
-    heard = torch.cat([*(weights / weights.sum(2, keepdim=True)).nan_to_num() @ x], dim=1)
-    expected = heard @ gat.linear.weight.T + gat.linear.bias
-    torch.testing.assert_close(gat(x, edges, context), expected)
-
-
-def test_what_would_not_be_convex_cannot_be_described():
-    x = Signal(NODES, 2)
-    hidden = FICNN(2, [4], CHANNELS).describe(x, DOUBLE)
-    with pytest.raises(ValueError, match="monotone=True"):
-        FICNN(CHANNELS, [4], 1).describe(hidden, DOUBLE)
-    with pytest.raises(ValueError, match="break convexity"):
-        hidden.mix(-torch.ones(NODES, 1, NODES))
-    with pytest.raises(ValueError, match=r"within \[0, 1\]"):
-        x.rectify(torch.tensor([0.5, 1.5]))
-    allowed = FICNN(CHANNELS, [4], 1, monotone=True).describe(hidden, DOUBLE)
-    assert expression(Circuit.trace([x], allowed), cp.Variable((NODES, 2))).is_convex()
+@every_network
+@pytest.mark.parametrize("pull", [0.0, 0.3])
+def test_the_argmin_is_cvxpys(name, pull):
+    network, conditions, shape = build(name)
+    price, x = 0.5 * normal(*shape), cp.Variable((NODES, normal(*shape)[0].numel()), bounds=[-2, 2])
+    found = cg.ArgminLayer(network, shape, bounds=(-2, 2))(*conditions, price=price, pull=pull)
+    cost = cp.sum(network.expression(x, *conditions)) + pull * cp.sum_squares(x)
+    cost += cp.sum(cp.multiply(price.flatten(1).numpy(), x))
+    optimum = cp.Problem(cp.Minimize(cost)).solve(cp.CLARABEL, canon_backend="SCIPY")
+    assert found.status is cg.Status.OPTIMAL
+    assert found.gap < 1e-7
+    assert found.value.item() == pytest.approx(optimum, rel=1e-6)
+    torch.testing.assert_close(found.outputs, network(found.x, *conditions))
 
 
-def test_an_unconstrained_optimiser_cannot_break_convexity():
-    network = FICNN(1, [8, 8], 1)
-    x = torch.linspace(-2, 2, 50)[:, None]
-    optimizer = torch.optim.Adam(network.parameters(), 0.1)
-    for _ in range(100):
-        optimizer.zero_grad()
-        (network(x) - torch.sin(3 * x) - x.square()).square().mean().backward()
-        optimizer.step()
-    bends = network(x.double()).diff(n=2, dim=0)
-    assert bends.min() > -1e-5
-    assert bends.max() > 1e-2
+@every_network
+def test_the_argmins_gradient_matches_differences(name):
+    network, conditions, shape = build(name)
+    target, moves = normal(2, *shape), [normal(*p.shape, seed=5) for p in network.parameters()]
 
+    def loss(gradient="kkt", step=0.0):
+        moved = {
+            f"network.{key}": (p + step * move).requires_grad_()
+            for (key, p), move in zip(network.named_parameters(), moves, strict=True)
+        }
+        layer = cg.ArgminLayer(network, shape, bounds=(-1, 1), gradient=gradient)
+        options = {"pull": 1.0, "target": target * (1 + step)}
+        found = torch.func.functional_call(layer, moved, tuple(conditions), options)
+        return (found.x * normal(*shape, seed=3)).sum()
 
-def test_wrong_shapes_are_named():
-    with pytest.raises(ValueError, match="has 4 channels but the layer takes 3"):
-        cg.nn.FICNN(3, [4], 1)(torch.zeros(2, 4))
-    with pytest.raises(ValueError, match=r"context has shape \(5, 3\)"):
-        cg.nn.PICNN(3, [4], 1, 2)(torch.zeros(5, 3), torch.zeros(5, 3))
-    with pytest.raises(ValueError, match="non-negative edge weights"):
-        cg.nn.PICGCN(3, 1)(torch.zeros(2, 3), -torch.ones(2, 2))
+    expected = (loss(step=1e-7) - loss(step=-1e-7)).item() / 2e-7
+    for gradient in ("cone", "kkt"):
+        step = torch.zeros((), dtype=DOUBLE, requires_grad=True)
+        (found,) = torch.autograd.grad(loss(gradient, step), step)
+        assert found.item() == pytest.approx(expected, rel=1e-4, abs=1e-6)

@@ -1,14 +1,15 @@
 """Trainable parts. Each computes in the dtype of its input, whatever dtype its weights have."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from convexgraph.checks import as_floating, check_choice
-from convexgraph.nn.circuit import Circuit
+from convexgraph.checks import check_choice, check_count
+from convexgraph.nn.initialisation import non_negative, signed
+from convexgraph.nn.module import ConvexModule, check_context
 from convexgraph.nn.signals import Signal
 
 Constraint = Literal["abs", "softplus", "relu", "projection", "none"]
@@ -31,34 +32,75 @@ class Linear(nn.Linear):
         return functional.linear(input, self.weight.to(input.dtype), bias)
 
 
-class ConvexLinear(nn.Module):
-    """Wx + Vc + b, where c is the context. W ≥ 0 on the first `monotone` input channels.
+class ConvexLinear(ConvexModule):
+    """Wx + Vy + b at each node, where y is the context.
 
-    Those weights are |ω| of a stored ω, unless `constrain` chooses another way.
+    Args:
+        monotone: make W non-negative: all of it, or that on this many first channels. Those
+            weights are |ω| of a stored ω, unless `constrain` chooses another way.
+        unit_scale: start so that a deep stack keeps its scale. Without it, the weights start small.
+        after: the slope of the PReLU that feeds the non-negative weights, and whether it is smooth.
     """
 
     constraint: Constraint = "abs"
+    affine = True
 
-    def __init__(self, inputs: int, outputs: int, *, monotone: int, context: int = 0) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        context: int = 0,
+        *,
+        monotone: bool | int = False,
+        unit_scale: bool = True,
+        after: tuple[float, bool] = (0.25, False),
+    ) -> None:
         super().__init__()
-        self.monotone = monotone
-        # Non-negative weights add up rather than cancel, so they start at 1/n and not 1/√n.
-        spread = torch.where(torch.arange(inputs) < monotone, 2 / inputs, inputs**-0.5)
-        self.weight = nn.Parameter(spread * (2 * torch.rand(outputs, inputs) - 1))
-        self.bias = nn.Parameter(0.2 * torch.rand(outputs) - 0.1)
+        check_count("inputs", inputs)
+        check_count("outputs", outputs)
+        self.constrained = count = inputs if monotone is True else int(monotone)
+        self.monotone, self.reads = count == inputs, ("context",) if context else ()
+        if unit_scale:
+            weight, bias = signed(outputs, inputs - count), torch.zeros(outputs)
+            if count:
+                positive, bias = non_negative(outputs, count, *after)
+                share = 1 if self.monotone else 0.5**0.5
+                weight, bias = share * torch.cat([positive, weight], dim=1), share * bias
+        else:
+            # Non-negative weights add up rather than cancel, so they start at 1/n and not 1/√n.
+            spread = torch.where(torch.arange(inputs) < count, 2 / inputs, inputs**-0.5)
+            weight = spread * (2 * torch.rand(outputs, inputs) - 1)
+            bias = 0.2 * torch.rand(outputs) - 0.1
+        self.weight, self.bias = nn.Parameter(weight), nn.Parameter(bias)
         self.context = Linear(context, outputs, bias=False) if context else None
 
     def describe(self, x: Signal, dtype: torch.dtype, context: Tensor | None = None) -> Signal:
-        weight, bias = self.weight.to(dtype), self.bias.to(dtype)
-        positive, count = CONSTRAINTS[self.constraint][0], self.monotone
-        if count == weight.shape[1]:
-            weight = positive(weight)
-        elif count:
-            weight = torch.cat([positive(weight[:, :count]), weight[:, count:]], dim=1)
-        if self.context is not None:
-            check_context(context, x.nodes, self.context.in_features)
-            bias = bias + self.context(context)
-        return x.dense(weight, bias, free=self.constraint == "none")
+        bias = self._bias(x.nodes, dtype, context)
+        return x.dense(self._weight(dtype), bias, free=self.constraint == "none")
+
+    def around(
+        self,
+        send: Callable[[Signal], Signal],
+        x: Signal,
+        dtype: torch.dtype,
+        context: Tensor | None = None,
+    ) -> Signal:
+        """send(Wx) + Vy + b, which passes fewer channels between nodes if W has fewer outputs."""
+        sent = send(x.dense(self._weight(dtype), free=self.constraint == "none"))
+        return sent.scale(None, self._bias(sent.nodes, dtype, context))
+
+    def _weight(self, dtype: torch.dtype) -> Tensor:
+        weight, count = self.weight.to(dtype), self.constrained
+        positive = CONSTRAINTS[self.constraint][0]
+        if self.monotone:
+            return positive(weight)
+        return torch.cat([positive(weight[:, :count]), weight[:, count:]], 1) if count else weight
+
+    def _bias(self, nodes: int, dtype: torch.dtype, context: Tensor | None) -> Tensor:
+        if self.context is None:
+            return self.bias.to(dtype)
+        context = check_context(context, nodes, self.context.in_features)
+        return self.bias.to(dtype) + self.context(context)
 
 
 @torch.no_grad()
@@ -74,7 +116,7 @@ def constrain(network: nn.Module, constraint: Constraint) -> None:
         if isinstance(layer, ConvexLinear) and layer.constraint != constraint:
             if layer.constraint == "none":
                 raise ValueError("the network has no constraint, so it cannot get one back")
-            stored = layer.weight[:, : layer.monotone]
+            stored = layer.weight[:, : layer.constrained]
             stored.copy_(CONSTRAINTS[constraint][1](CONSTRAINTS[layer.constraint][0](stored)))
             layer.constraint = constraint
 
@@ -84,16 +126,18 @@ def project(network: nn.Module) -> None:
     """Set to 0 the negative weights of each layer whose constraint is `"projection"`."""
     for layer in network.modules():
         if isinstance(layer, ConvexLinear) and layer.constraint == "projection":
-            layer.weight[:, : layer.monotone].clamp_min_(0)
+            layer.weight[:, : layer.constrained].clamp_min_(0)
 
 
-class PReLU(nn.Module):
+class PReLU(ConvexModule):
     """max(x, ax), with a = sigmoid(ω) for each channel, so that a stays within [0, 1].
 
     Args:
         smooth: round the kink off, to ax + (1 - a)(x + √(x² + 1))/2. A second-order cone
             represents that exactly.
     """
+
+    monotone = True
 
     def __init__(self, channels: int, slope: float = 0.25, *, smooth: bool = False) -> None:
         super().__init__()
@@ -104,33 +148,3 @@ class PReLU(nn.Module):
 
     def describe(self, x: Signal, dtype: torch.dtype) -> Signal:
         return x.rectify(self.logit.to(dtype).sigmoid(), smooth=self.smooth)
-
-
-class ConvexModule(nn.Module):
-    """A network that is convex in its first argument, `(..., nodes, channels)`.
-
-    A subclass writes `describe(x, dtype, *conditions)` alone. Its values, tangents and CVXPY form
-    are all read from that description.
-    """
-
-    describe: Any
-
-    def circuit(
-        self, nodes: int, channels: int, dtype: torch.dtype, *conditions: Tensor
-    ) -> Circuit:
-        """The network on inputs of this shape, with its non-convex inputs fixed."""
-        x = Signal(nodes, channels)
-        output = self.describe(x, dtype, *(condition.to(dtype) for condition in conditions))
-        return Circuit.trace([x], output)
-
-    def forward(self, x: Tensor, *conditions: Tensor) -> Tensor:
-        x = as_floating("x", x)
-        if x.ndim < 2:
-            raise ValueError(f"x has shape {tuple(x.shape)}: pass (..., nodes, channels)")
-        return self.circuit(x.shape[-2], x.shape[-1], x.dtype, *conditions)(x)
-
-
-def check_context(context: Tensor | None, nodes: int, channels: int) -> None:
-    if context is None or context.shape[-2:] not in ((nodes, channels), (1, channels)):
-        shape = None if context is None else tuple(context.shape)
-        raise ValueError(f"context has shape {shape}: pass (..., {nodes}, {channels})")

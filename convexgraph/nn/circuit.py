@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from convexgraph.checks import broadcast_batches
-from convexgraph.nn.operators import Mix, Operator, Rectify, TensorMap
+from convexgraph.nn.operators import Operator, Passing, Rectify, TensorMap
 from convexgraph.nn.signals import Signal
+from convexgraph.nn.topology import Topology
 
 # One tensor for each activation layer, by the layer's slot.
 PerLayer = Mapping[int, Tensor]
@@ -70,7 +71,7 @@ class Circuit:
     @property
     def form(self) -> tuple[Any, ...]:
         """Equal for circuits that differ in their weights alone."""
-        kinds = [(type(op), getattr(op, "smooth", None), at) for _, op, at in self.operations]
+        kinds = [(type(op), at, *map(_form, vars(op).values())) for _, op, at in self.operations]
         return self.shapes, tuple(kinds)
 
     @property
@@ -99,7 +100,7 @@ class Circuit:
         """
         cotangents = dict(seeds)
         for slot, operator, sources in reversed(self.operations):
-            if slot not in cotangents or (within_nodes and isinstance(operator, Mix)):
+            if slot not in cotangents or (within_nodes and isinstance(operator, Passing)):
                 continue
             if isinstance(operator, Rectify):
                 parts: Sequence[Tensor] = (cotangents[slot] * gains[slot],)
@@ -113,6 +114,14 @@ class Circuit:
         """The same circuit with `function` applied to each of its tensors."""
         operations = tuple((slot, op.map(function), at) for slot, op, at in self.operations)
         return Circuit(self.shapes, operations)
+
+
+def _form(part: Any) -> Any:
+    if isinstance(part, Topology):
+        return tuple(ends.numpy(force=True).tobytes() for ends in (part.sources, part.targets))
+    if isinstance(part, tuple):
+        return tuple(map(_form, part))
+    return Tensor if isinstance(part, Tensor) else part
 
 
 def accumulate(tensors: dict[int, Tensor], slot: int, value: Tensor) -> dict[int, Tensor]:

@@ -6,26 +6,46 @@ from itertools import accumulate
 
 import cvxpy as cp
 import numpy as np
+import scipy.sparse
 from torch import Tensor
 
 from convexgraph.nn.circuit import Circuit
-from convexgraph.nn.operators import Dense, Join, Mix, Operator, Rectify
+from convexgraph.nn.operators import (
+    Blend,
+    Dense,
+    Join,
+    Maximum,
+    Mix,
+    Operator,
+    Rectify,
+    Regroup,
+    Spread,
+)
 from convexgraph.nn.rollout import Rollout
+from convexgraph.nn.topology import Topology
 
 # A value's channels, in blocks. Affine blocks stay apart from convex ones, since CVXPY gives one
 # curvature to a whole expression, and an affine block may take negative weights.
 _Blocks = list[cp.Expression]
 # Makes a CVXPY leaf of one of a circuit's tensors, given its shape without batch axes.
 Leaf = Callable[[Tensor, tuple[int, ...]], cp.Expression]
+# An expression is a tree, so its size can double with each layer that is used twice.
+_NAMED_SIZE, _MAX_SIZE = 500, 20_000
 
 
-def expression(circuit: Circuit, *inputs: cp.Expression) -> cp.Expression:
-    """The circuit's output as a DCP expression of inputs `(nodes, channels)`, weights fixed."""
+def express(
+    circuit: Circuit, x: cp.Expression, constraints: list[cp.Constraint] | None = None
+) -> cp.Expression:
+    """The output as a DCP expression, or with a list to add `constraints` to, as an epigraph."""
     _check_unbatched(circuit.batch_shape)
-    for slot, x in enumerate(inputs):
-        if x.shape != circuit.shapes[slot]:
-            raise ValueError(f"input {slot} has shape {x.shape}: pass {circuit.shapes[slot]}")
-    return _Reading(_constant, None).express(circuit, inputs)
+    return _Reading(_constant, constraints).express(circuit, [x])
+
+
+def matrix_of(x: cp.Expression) -> cp.Expression:
+    """x as `(nodes, channels)`."""
+    if not isinstance(x, cp.Expression) or x.ndim not in (1, 2):
+        raise TypeError(f"x must be a CVXPY vector or matrix (nodes, channels), not {x!r:.60}")
+    return cp.reshape(x, (1, x.size), order="C") if x.ndim == 1 else x
 
 
 def epigraph(
@@ -81,11 +101,21 @@ class _Reading:
     constraints: list[cp.Constraint] | None
 
     def express(self, circuit: Circuit, inputs: Sequence[cp.Expression]) -> cp.Expression:
-        values = [[x] for x in inputs]
+        values, sizes = [[x] for x in inputs], [1] * len(inputs)
         for _, operator, sources in circuit.operations:
             blocks = [block for source in sources for block in values[source]]
+            if isinstance(operator, Blend):
+                blocks = [_joined(values[source]) for source in sources]
             if not isinstance(operator, Join):
                 blocks = [self.plain(self._apply(operator, blocks))]
+            sizes.append(1 + sum(sizes[source] for source in sources))
+            if self.constraints is not None and sizes[-1] > _NAMED_SIZE:
+                blocks, sizes[-1] = [named(block, self.constraints) for block in blocks], 1
+            if sizes[-1] > _MAX_SIZE:
+                raise ValueError(
+                    f"as one CVXPY expression the network would repeat over {_MAX_SIZE:,} "
+                    "operations: use its epigraph, which names their results"
+                )
             values.append(blocks)
         return _joined(values[-1])
 
@@ -100,7 +130,7 @@ class _Reading:
         match operator:
             case Dense(weight, bias):
                 matrix = self.leaf(weight, tuple(weight.shape))
-                start = self.leaf(bias, (nodes, len(weight)))
+                start = 0 if bias is None else self.leaf(bias, (nodes, len(weight)))
                 ends = list(accumulate(block.shape[1] for block in blocks))
                 parts = [
                     matrix[:, end - b.shape[1] : end] for b, end in zip(blocks, ends, strict=True)
@@ -111,10 +141,49 @@ class _Reading:
             case Mix(weight, heads):
                 mixed = self.leaf(weight, tuple(weight.shape[-2:])) @ _joined(blocks)
                 return cp.reshape(mixed, (weight.shape[-2] // heads, -1), order="C")
+            case Blend(factors, shift):
+                shape = blocks[0].shape
+                terms = [
+                    x if factor is None else cp.multiply(self.leaf(factor, shape), x)
+                    for factor, x in zip(factors, blocks, strict=True)
+                ]
+                return sum(terms, 0 if shift is None else self.leaf(shift, shape))
+            case Spread(topology, weight):
+                return self._spread(_joined(blocks), topology, weight)
+            case Regroup(_, after):
+                return cp.reshape(_joined(blocks), (after, -1), order="C")
+            case Maximum(topology):
+                return self._maximum(_joined(blocks), topology)
             case Rectify(slope, smooth):
                 x = _joined(blocks)
                 return self._rectify(x, self.leaf(slope, x.shape), smooth)
         raise TypeError(f"{type(operator).__name__} has no CVXPY form")
+
+    def _spread(self, x: cp.Expression, topology: Topology, weight: Tensor | None) -> cp.Expression:
+        _check_unbatched(topology.sources.shape[:-1])
+        if weight is None or not topology.count:
+            return _matrix(topology) @ x
+        weights = self.leaf(weight, (topology.count,))
+        if not weights.parameters():
+            return _matrix(topology, weights.value) @ x
+        from_sources, from_targets = topology.ends()
+        column = cp.reshape(weights, (topology.count, 1), order="C") @ np.ones((1, x.shape[1]))
+        return _matrix(from_targets).T @ cp.multiply(column, _matrix(from_sources) @ x)
+
+    def _maximum(self, x: cp.Expression, topology: Topology) -> cp.Expression:
+        """Each target's sources are padded to one count, by repeating the last."""
+        _, columns, starts = (part.numpy(force=True) for part in topology.rows())
+        degrees = np.diff(starts, append=topology.count)
+        if not len(targets := np.flatnonzero(degrees)):
+            return cp.Constant(np.zeros((topology.n_targets, x.shape[1])))
+        ranks = np.minimum(np.arange(degrees.max())[:, None], degrees[targets] - 1)
+        rivals = _picker(columns[starts[targets] + ranks].ravel(), topology.n_sources) @ x
+        top = cp.max(cp.reshape(rivals, (len(ranks), -1), order="C"), axis=0)
+        if self.constraints is not None:
+            top, bound = cp.Variable(top.shape), top
+            self.constraints.append(top >= bound)
+        top = cp.reshape(top, (len(targets), -1), order="C")
+        return _picker(targets, topology.n_targets).T @ top
 
     def _rectify(self, x: cp.Expression, slope: cp.Expression, smooth: bool) -> cp.Expression:
         radius = cp.Constant(np.ones(x.shape)) if smooth else None
@@ -125,7 +194,23 @@ class _Reading:
         if smooth and not x.is_affine():
             # The norm hides from CVXPY that φ never falls. Its epigraph does not.
             raise ValueError("a smooth unit on a convex input has no plain DCP form: use epigraph")
-        return cp.multiply(slope, x) + cp.multiply(1 - slope.value, bend(x, radius))
+        if smooth:
+            return cp.multiply(slope, x) + cp.multiply(1 - slope.value, bend(x, radius))
+        # CVXPY copies x for each mention, so both lines are made of one.
+        gains = [scipy.sparse.eye_array(x.size), scipy.sparse.diags_array(slope.value.ravel())]
+        lines = scipy.sparse.vstack(gains, format="csr") @ cp.vec(x, order="C")
+        top = cp.max(cp.reshape(lines, (2, x.size), order="C"), axis=0)
+        return cp.reshape(top, x.shape, order="C")
+
+
+def _matrix(topology: Topology, weights: np.ndarray | None = None) -> scipy.sparse.csr_array:
+    ends = (topology.targets.numpy(force=True), topology.sources.numpy(force=True))
+    values = np.ones(topology.count) if weights is None else weights
+    return scipy.sparse.csr_array((values, ends), (topology.n_targets, topology.n_sources))
+
+
+def _picker(rows: np.ndarray, count: int) -> scipy.sparse.csr_array:
+    return scipy.sparse.eye_array(count, format="csr")[rows]
 
 
 def _joined(blocks: _Blocks) -> cp.Expression:

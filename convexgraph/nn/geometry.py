@@ -45,6 +45,11 @@ class Kernel(nn.Module):
         bumps = gaussian(distances.unsqueeze(-2), self.log_radius[:, None])
         return (placed + self.radial.weight.to(bumps.dtype) @ bumps) / 16
 
+    def along(self, source_code: Tensor, target_code: Tensor, distances: Tensor) -> Tensor:
+        """The same for a list of edges, `(..., edges, heads)`."""
+        placed = (target_code * source_code) @ self.spectrum.to(target_code.dtype).T
+        return (placed + self.radial(gaussian(distances, self.log_radius))) / 16
+
 
 def squared_distances(targets: Tensor, sources: Tensor) -> Tensor:
     """|t - s|², `(..., targets, sources)`."""

@@ -5,23 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convexgraph.checks import check_count, check_devices
-from convexgraph.data import History, Layout, check_history, common_dtype
+from convexgraph.checks import check_count
+from convexgraph.data import History, Layout
+from convexgraph.nn.attention import PICGAT
 from convexgraph.nn.blocks import Constraint, ConvexLinear, Linear, constrain
 from convexgraph.nn.circuit import Circuit
+from convexgraph.nn.convolutions import PICGCN
 from convexgraph.nn.curvature import Curvature
 from convexgraph.nn.geometry import Kernel, PositionCode, gaussian, squared_distances
-from convexgraph.nn.graph import PICGAT, PICGCN
+from convexgraph.nn.graphs import AnyGraph, DenseGraph, aggregate
 from convexgraph.nn.icnn import FICNN, PICNN
-from convexgraph.nn.model import Model
+from convexgraph.nn.layout_graph import layout_graph
+from convexgraph.nn.learned import Learned
+from convexgraph.nn.operators import joined
 from convexgraph.nn.rollout import Rollout
-from convexgraph.nn.scales import Scales
 from convexgraph.nn.signals import Signal
 
 MAX_NODES = 4000
 
 
-class ICGRNN(Model):
+class ICGRNN(Learned):
     """Predicts readings from future controls. Convex in those; free in positions and history.
 
     Each sensor holds a state h. With p for positions:
@@ -48,6 +51,8 @@ class ICGRNN(Model):
             actuators whose effect is not linear. The PICGCN's edge weights are then non-negative.
         constraint: how weights are kept non-negative; see `constrain`. `"none"` gives a GRNN: the
             same network from the same start, whose curvature is unknown.
+        sparse: pass messages along the edges of a sparse `Layout`, and not between all pairs. A
+            model takes only the kind of layout that it was built for.
     """
 
     def __init__(
@@ -64,8 +69,9 @@ class ICGRNN(Model):
         smooth: bool = False,
         source_width: int = 0,
         constraint: Constraint = "abs",
+        sparse: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(window)
         self._config: dict[str, Any] = {
             "width": width,
             "window": window,
@@ -82,23 +88,25 @@ class ICGRNN(Model):
             "concave": bool(concave),
             "smooth": bool(smooth),
             "source_width": int(source_width),
+            "sparse": bool(sparse),
         }
-        self.window = window
-        self.scales = Scales()
         self.code = PositionCode(rank, waves)
         self.context = Linear(rank, width)
         self.kernel = Kernel(rank, width)
         self.log_radius = nn.Parameter(torch.tensor(-1.0))
         self.encoder = _Encoder(width, window)
+        plain: dict[str, Any] = {"slope": None, "unit_scale": False}
         self.gcn = PICGCN(
-            1, width, heads=width, normalize=False, monotone=source_width > 0, slope=None
+            1, width, heads=width, normalize=False, monotone=source_width > 0, **plain
         )
-        self.gat = PICGAT(width, width, width, monotone=True, slope=None)
+        self.gat = PICGAT(width, width, width, monotone=True, **plain)
         hidden = [width] * (update_layers - 1)
-        shared: dict[str, Any] = {"monotone": True, "slope": slope, "smooth": smooth}
+        shared: dict[str, Any] = plain | {"monotone": True, "slope": slope, "smooth": smooth}
         self.update = PICNN(3 * width, hidden, width, width, **shared)
         self.decoder = FICNN(width, [width] * (decoder_layers - 1), 1, **shared)
-        self.source = FICNN(1, [source_width], 1, smooth=smooth) if source_width else None
+        self.source = None
+        if source_width:
+            self.source = FICNN(1, [source_width], 1, smooth=smooth, unit_scale=False)
         self._start_as_filter_bank(width)
         self._layers = [layer for layer in self.modules() if isinstance(layer, ConvexLinear)]
         constrain(self, constraint)
@@ -117,47 +125,15 @@ class ICGRNN(Model):
             return Curvature.UNKNOWN
         return Curvature.CONCAVE if self._config["concave"] else Curvature.CONVEX
 
-    @property
-    def control_range(self) -> Tensor:
-        return self.scales.control_range
-
-    @property
-    def position_range(self) -> tuple[Tensor, Tensor]:
-        """Two corners of the square that the model was trained on, less a thousandth."""
-        centre, half_width = self.scales.region[:2], 0.999 * self.scales.region[2]
-        return centre - half_width, centre + half_width
-
     def condition(
         self, layout: Layout | None, past: History, *, dtype: torch.dtype | None = None
     ) -> Rollout:
-        if layout is None:
-            raise TypeError("layout must be a Layout, not None: this model reads positions")
-        check_history(layout, past)
-        check_devices({"the layout": layout.sensors, "the model": self.log_radius})
-        if (nodes := max(layout.n_sensors, layout.n_actuators)) > MAX_NODES:
-            raise ValueError(
-                f"layout has {nodes} nodes of one kind, and the model's complete graph takes "
-                f"at most {MAX_NODES}: split the plant"
-            )
-        if past.steps < self.window:
-            raise ValueError(
-                f"history has {past.steps} steps but the model reads {self.window}: pass more"
-            )
-        dtype = dtype or common_dtype(*(layout.tensors() | past.tensors()).values())
-        sensors, actuators = (
-            self.scales.positions(name, positions.to(dtype))
-            for name, positions in layout.tensors().items()
-        )
+        layout, dtype, (sensors, actuators) = self._checked(layout, past, dtype)
+        self._check_graph(layout)
         code = self.code(sensors)
-        context = self.context(code)
-        kernel = self.kernel(code, self.code(actuators), squared_distances(sensors, actuators))
-        edges = gaussian(squared_distances(sensors, sensors), self.log_radius)
-        if self.source is not None:
-            kernel = 4 * kernel.square()
-        if layout.actuator_mask is not None:
-            kernel = kernel * layout.actuator_mask[..., None, None, :]
-        if layout.sensor_mask is not None:
-            edges = edges * layout.sensor_mask.unsqueeze(-2)
+        context, codes = self.context(code), (code, self.code(actuators))
+        graphs = self._sparse_graphs if layout.sparse else self._dense_graphs
+        kernel, edges = graphs(layout, sensors, actuators, *codes)
         concave = self._config["concave"]
         sign = -1 if concave else 1
         control_origin, control_unit = self.scales.controls(dtype)
@@ -177,8 +153,7 @@ class ICGRNN(Model):
         updated = self.update.describe(state.join(heard, drive), dtype, context)
         reading = self.decoder.describe(state, dtype)
         reading = reading.dense(reading_unit.view(1, 1), sign * reading_origin[None])
-        if layout.sensor_mask is not None:
-            reading = reading.mix(layout.sensor_mask.to(dtype).diag_embed().unsqueeze(-2))
+        reading = self._masked(reading, layout, dtype)
         return Rollout(
             Circuit.trace([control], message),
             Circuit.trace([state, drive], updated),
@@ -186,6 +161,48 @@ class ICGRNN(Model):
             self.encoder(states / reading_unit, controls, kernel, edges, context),
             self.curvature,
         )
+
+    def _dense_graphs(
+        self, layout: Layout, sensors: Tensor, actuators: Tensor, *codes: Tensor
+    ) -> tuple[AnyGraph, AnyGraph]:
+        """The graphs from the actuators to the sensors, and among the sensors."""
+        kernel = self._signed(self.kernel(*codes, squared_distances(sensors, actuators)))
+        edges = gaussian(squared_distances(sensors, sensors), self.log_radius)
+        if layout.actuator_mask is not None:
+            kernel = kernel * layout.actuator_mask[..., None, None, :]
+        if layout.sensor_mask is not None:
+            edges = edges * layout.sensor_mask.unsqueeze(-2)
+        return DenseGraph(kernel), DenseGraph(edges.unsqueeze(-2))
+
+    def _sparse_graphs(
+        self, layout: Layout, sensors: Tensor, actuators: Tensor, *codes: Tensor
+    ) -> tuple[AnyGraph, AnyGraph]:
+        inward = layout_graph(layout, "actuators", "sensors", sensors.dtype)
+        among = layout_graph(layout, "sensors", "sensors", sensors.dtype)
+        far, near = (
+            torch.sub(*graph.at_ends(senders, sensors)).square().sum(-1, keepdim=True)
+            for graph, senders in ((inward, actuators), (among, sensors))
+        )
+        source, target = inward.at_ends(codes[1], codes[0])
+        kernel = self._signed(self.kernel.along(source, target, far))
+        return inward.scaled(kernel), among.scaled(gaussian(near, self.log_radius))
+
+    def _signed(self, kernel: Tensor) -> Tensor:
+        return kernel if self.source is None else 4 * kernel.square()
+
+    def _check_graph(self, layout: Layout) -> None:
+        if layout.sparse and not self._config["sparse"]:
+            raise ValueError(
+                "the layout is sparse, but the model was built for all pairs, and would miss the "
+                "effects of far nodes: fit an ICGRNN(sparse=True), or pass a plain Layout"
+            )
+        if self._config["sparse"] and not layout.sparse:
+            raise ValueError("the model is sparse: give the Layout neighbours, a radius or edges")
+        if not layout.sparse and (nodes := max(layout.n_sensors, layout.n_actuators)) > MAX_NODES:
+            raise ValueError(
+                f"layout has {nodes} nodes of one kind, and the model's complete graph takes "
+                f"at most {MAX_NODES}: use a sparse layout and model"
+            )
 
     @torch.no_grad()
     def _start_as_filter_bank(self, width: int) -> None:
@@ -208,11 +225,9 @@ class _Encoder(nn.Module):
         self.mlp = nn.Sequential(Linear(features, 2 * width), nn.SiLU(), Linear(2 * width, width))
 
     def forward(
-        self, states: Tensor, controls: Tensor, kernel: Tensor, edges: Tensor, context: Tensor
+        self, states: Tensor, controls: Tensor, kernel: AnyGraph, edges: AnyGraph, context: Tensor
     ) -> Tensor:
-        around = edges @ states.mT / edges.sum(-1, keepdim=True)
-        driven = torch.einsum("...ths,...ks->...thk", kernel, controls).flatten(-2)
-        parts = (states.mT, around, driven, context)
-        batch = torch.broadcast_tensors(*(part[..., 0] for part in parts))[0].shape
-        features = torch.cat([part.expand(*batch, -1) for part in parts], dim=-1)
+        around = aggregate(edges, Signal.of(states.mT), states.dtype, "mean").value
+        driven = kernel.send(Signal.of(controls.mT)).value
+        features = joined([states.mT, around, driven, context])
         return self.linear(features) + 0.1 * self.mlp(features)

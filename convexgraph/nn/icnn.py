@@ -1,13 +1,14 @@
 """Input-convex neural networks (Amos, Xu and Kolter, 2017), applied at each node."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from convexgraph.nn.blocks import ConvexLinear, ConvexModule, Linear, PReLU, check_context
+from convexgraph.nn.blocks import ConvexLinear, Linear, PReLU
+from convexgraph.nn.module import ConvexModule, check_context
 from convexgraph.nn.signals import Signal
 
 
@@ -23,9 +24,10 @@ class PICNN(ConvexModule):
     Args:
         hidden: the width of each hidden layer.
         monotone: make the weights on x non-negative too. The network is then non-decreasing, and
-            may follow another convex one.
+            may follow another convex one. A number does so for that many first channels.
         slope: the PReLU slope to start from.
         smooth: use PReLU's smooth form.
+        unit_scale: see `ConvexLinear`.
     """
 
     def __init__(
@@ -35,19 +37,25 @@ class PICNN(ConvexModule):
         outputs: int,
         context: int,
         *,
-        monotone: bool = False,
+        monotone: bool | int = False,
         slope: float = 0.25,
         smooth: bool = False,
+        unit_scale: bool = True,
     ) -> None:
         super().__init__()
+        rising = inputs if monotone is True else int(monotone)
+        self.monotone, self.affine = rising == inputs, not hidden
+        self.reads = ("context",) if context else ()
         self.context_channels = context
         carried = [0, *hidden]
         self.layers = nn.ModuleList(
             ConvexLinear(
                 before + inputs,
                 after,
-                monotone=before + inputs if monotone else before,
-                context=before + context if context else 0,
+                before + context if context else 0,
+                monotone=before + rising,
+                unit_scale=unit_scale,
+                after=(slope, smooth),
             )
             for before, after in zip(carried, [*hidden, outputs], strict=True)
         )
@@ -75,14 +83,5 @@ class FICNN(PICNN):
     Call it with x `(..., nodes, inputs)`; it returns `(..., nodes, outputs)`.
     """
 
-    def __init__(
-        self,
-        inputs: int,
-        hidden: Sequence[int],
-        outputs: int,
-        *,
-        monotone: bool = False,
-        slope: float = 0.25,
-        smooth: bool = False,
-    ) -> None:
-        super().__init__(inputs, hidden, outputs, 0, monotone=monotone, slope=slope, smooth=smooth)
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, **options: Any) -> None:
+        super().__init__(inputs, hidden, outputs, 0, **options)

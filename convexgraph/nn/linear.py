@@ -65,7 +65,7 @@ def linear_rollout(a: Tensor, b: Tensor, initial: Tensor, c: Tensor | None = Non
     """hₖ₊₁ = A hₖ + B uₖ from `initial`, `(..., states, 1)`, with readings Ch, or with no C, h."""
     n, m = b.shape[-2:]
     control, state, drive = Signal(m, 1), Signal(n, 1), Signal(n, 1)
-    updated = state.mix(a.unsqueeze(-2)).join(drive).dense(a.new_ones(1, 2), a.new_zeros(1))
+    updated = state.mix(a.unsqueeze(-2)).plus(drive)
     return Rollout(
         Circuit.trace([control], control.mix(b.unsqueeze(-2))),
         Circuit.trace([state, drive], updated),

@@ -7,9 +7,12 @@ non-convex path, so they may have batch axes, which broadcast against the input'
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from convexgraph.nn.topology import Topology, product
 
 # Maps a tensor, given how many of its trailing axes are not batch axes.
 TensorMap = Callable[[Tensor, int], Tensor]
@@ -20,10 +23,10 @@ class Dense:
     """y = Wx + b at each node, with W `(out, in)` and b `(out,)` or `(..., nodes, out)`."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
 
     def value(self, x: Tensor) -> Tensor:
-        if self.bias.ndim == 1:
+        if self.bias is None or self.bias.ndim == 1:
             return functional.linear(x, self.weight, self.bias)
         return functional.linear(x, self.weight) + self.bias
 
@@ -31,7 +34,32 @@ class Dense:
         return (cotangent @ self.weight,)
 
     def map(self, function: TensorMap) -> "Dense":
-        return Dense(function(self.weight, 2), function(self.bias, min(2, self.bias.ndim)))
+        return Dense(function(self.weight, 2), _by_node(function, self.bias))
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """y = Σ factorᵢ · xᵢ + shift, entry by entry. None is a factor of 1, or a shift of 0."""
+
+    factors: tuple[Tensor | None, ...]
+    shift: Tensor | None
+
+    def value(self, *parts: Tensor) -> Tensor:
+        total = self.shift
+        for factor, x in zip(self.factors, parts, strict=True):
+            if factor is None:
+                total = x if total is None else total + x
+            else:
+                total = factor * x if total is None else torch.addcmul(total, factor, x)
+        assert total is not None
+        return total
+
+    def pull(self, cotangent: Tensor) -> Sequence[Tensor]:
+        return [cotangent if factor is None else cotangent * factor for factor in self.factors]
+
+    def map(self, function: TensorMap) -> "Blend":
+        factors = tuple(_by_node(function, factor) for factor in self.factors)
+        return Blend(factors, _by_node(function, self.shift))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +90,70 @@ class Mix:
 
 
 @dataclass(frozen=True, eq=False)
+class Spread:
+    """Sparse message passing: y[t] = Σ w[e] x[s] over the edges e from s to t. None is w = 1."""
+
+    topology: Topology
+    weight: Tensor | None
+
+    def value(self, x: Tensor) -> Tensor:
+        return product(self.topology, self.weight, x)
+
+    def pull(self, cotangent: Tensor) -> Sequence[Tensor]:
+        return (product(self.topology.reversed(), self.weight, cotangent),)
+
+    def map(self, function: TensorMap) -> "Spread":
+        weight = None if self.weight is None else function(self.weight, 1)
+        return Spread(self.topology.map(function), weight)
+
+
+@dataclass(frozen=True, eq=False)
+class Regroup:
+    """The same entries, row by row, on another number of nodes."""
+
+    before: int
+    after: int
+
+    def value(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:-2], self.after, self.before * x.shape[-1] // self.after)
+
+    def pull(self, cotangent: Tensor) -> Sequence[Tensor]:
+        return (Regroup(self.after, self.before).value(cotangent),)
+
+    def map(self, function: TensorMap) -> "Regroup":
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum:
+    """y[t] = the largest x[s] over the edges from s to t, or 0. Solvers read it `lowered`."""
+
+    topology: Topology
+
+    def value(self, x: Tensor) -> Tensor:
+        sent = x.index_select(-2, self.topology.sources)
+        places = self.topology.targets.unsqueeze(-1).expand_as(sent)
+        # A start of 0 would take a share of the gradient wherever the maximum is 0 too.
+        start = x.new_full((*x.shape[:-2], self.topology.n_targets, x.shape[-1]), -torch.inf)
+        tops = start.scatter_reduce(-2, places, sent, "amax")
+        lonely = self.topology.targets.bincount(minlength=self.topology.n_targets) == 0
+        return tops.masked_fill(lonely.unsqueeze(-1), 0.0)
+
+    def pull(self, cotangent: Tensor) -> Sequence[Tensor]:
+        raise TypeError("a maximum has no fixed adjoint: take it of the lowered circuit")
+
+    def map(self, function: TensorMap) -> "Maximum":
+        return self
+
+
+@dataclass(frozen=True, eq=False)
 class Join:
     """Concatenate channels."""
 
     widths: tuple[int, ...]
 
     def value(self, *parts: Tensor) -> Tensor:
-        return torch.cat(parts, dim=-1)
+        return joined(parts)
 
     def pull(self, cotangent: Tensor) -> Sequence[Tensor]:
         return cotangent.split_with_sizes(self.widths, dim=-1)
@@ -97,13 +182,28 @@ class Rectify:
         return Rectify(function(self.slope, 1), self.smooth)
 
 
-Operator = Dense | Mix | Join | Rectify
+# The linear operators that pass values between nodes.
+Passing = Mix | Spread | Regroup
+Operator = Dense | Blend | Join | Rectify | Maximum | Passing
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenate the last axis, and broadcast the others."""
+    shape = parts[0].shape[:-1]
+    if any(part.shape[:-1] != shape for part in parts):
+        whole = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+        parts = [part.expand(*whole, -1) for part in parts]
+    return torch.cat(tuple(parts), dim=-1)
 
 
 def smooth_derivatives(x: Tensor) -> tuple[Tensor, Tensor]:
     """φ' and φ'' of the smooth φ."""
     inverse = 1 / _radius(x)
     return (1 + x * inverse) / 2, inverse**3 / 2
+
+
+def _by_node(function: TensorMap, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else function(tensor, min(2, tensor.ndim))
 
 
 def _radius(x: Tensor) -> Tensor:

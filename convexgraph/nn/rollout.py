@@ -10,7 +10,8 @@ from torch import Tensor
 from convexgraph.checks import as_floating, broadcast_batches, check_devices, check_series
 from convexgraph.nn.circuit import Circuit, PerLayer
 from convexgraph.nn.curvature import Curvature
-from convexgraph.nn.operators import Dense, TensorMap
+from convexgraph.nn.lowering import lowered
+from convexgraph.nn.operators import Blend, TensorMap
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,10 @@ class Rollout:
     decoder: Circuit
     initial: Tensor
     curvature: Curvature
+
+    def __post_init__(self) -> None:
+        for name in ("drive", "cell", "decoder"):
+            object.__setattr__(self, name, lowered(getattr(self, name), self.initial))
 
     @property
     def n_actuators(self) -> int:
@@ -54,7 +59,7 @@ class Rollout:
         check_series("controls", controls, self.n_actuators, "actuator")
         batch = broadcast_batches({"history": self.batch_shape, "controls": controls.shape[:-2]})
         dtype = torch.promote_types(controls.dtype, self.initial.dtype)
-        rollout = self if dtype == self.initial.dtype else self.map(lambda t, _: t.to(dtype))
+        rollout = self if dtype == self.initial.dtype else self.to(dtype)
         *_, decoder = rollout.run(controls.to(dtype).expand(*batch, -1, -1))
         return from_nodes(decoder[-1])
 
@@ -77,9 +82,14 @@ class Rollout:
         states = torch.stack([values[-1] for values in steps])
         return drive, steps, self.decoder.run([states], gains[2] if gains else None)
 
+    def to(self, dtype: torch.dtype) -> "Rollout":
+        return self.map(
+            lambda tensor, _: tensor.to(dtype) if tensor.is_floating_point() else tensor
+        )
+
     def plus(self, offset: Tensor) -> "Rollout":
         """The same rollout with `offset`, `(..., n)`, added to its readings at every step."""
-        shapes, shift = self.decoder.shapes, Dense(offset.new_ones(1, 1), offset.unsqueeze(-1))
+        shapes, shift = self.decoder.shapes, Blend((None,), offset.unsqueeze(-1))
         operations = (*self.decoder.operations, (len(shapes), shift, (len(shapes) - 1,)))
         return replace(self, decoder=Circuit((*shapes, shapes[-1]), operations))
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from convexgraph.nn.circuit import Circuit, PerLayer, accumulate
-from convexgraph.nn.operators import Mix
+from convexgraph.nn.operators import Passing
 
 
 class Tangents:
@@ -23,7 +23,9 @@ class Tangents:
     def __init__(
         self, circuit: Circuit, gains: PerLayer, like: Tensor, weights: PerLayer | None = None
     ) -> None:
-        self._mixes = [(s, op, at[0]) for s, op, at in circuit.operations if isinstance(op, Mix)]
+        self._mixes = [
+            (s, op, at[0]) for s, op, at in circuit.operations if isinstance(op, Passing)
+        ]
         self._output = len(circuit.shapes) - 1
         roots = set(range(len(circuit.shapes) - len(circuit.operations)))
         roots |= {slot for slot, _, _ in self._mixes}

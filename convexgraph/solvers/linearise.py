@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from convexgraph.nn.pieces import Piece
 from convexgraph.nn.units import Units
 from convexgraph.problems.control import ControlProblem
@@ -35,7 +37,7 @@ def linearise(
     entries = problem.lower.numel() * point.states.shape[1]
     costly = entries >= _SINGLE_PRECISION_ENTRIES and not piece.is_steady
     if costly and iteration < SINGLE_PRECISION_ITERATIONS:
-        rounded = Units(piece.units.rollout.map(lambda tensor, _: tensor.float()), problem.steps)
+        rounded = Units(piece.units.rollout.to(torch.float32), problem.steps)
         linearisation = Linearisation.of(problem, point, Piece(rounded, piece.sides, point.inputs))
         # Units far from 1 would leave float32's range.
         largest = linearisation.magnitudes.amax((1, 2))

@@ -93,7 +93,7 @@ class Search(Rows):
         """Add ½ damping · |(u - best)/scale|², and enough curvature to make H safely definite."""
         unit = problem.scale.square()
         floor = flatness * positive(local.hessian_diagonal.abs(), 0.0)
-        if len(problem.hinges) or problem.curved or problem.smooth.price is not None:
+        if len(problem.hinges) or problem.curved or problem.smooth.linear:
             # Hinges or prices alone make a linear program. A floor that falls with the residual
             # keeps its steps accurate, and still lets each one cross the whole box.
             share = (1e-3 * optimality.residual).clamp(max(1e-8, flatness), 1e-4).unsqueeze(1)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from convexgraph.data import Recording
-from convexgraph.nn import ICGRNN
+from convexgraph.nn.learned import Learned
 from convexgraph.storage import PathLike, read_tensors, write_tensors
+from convexgraph.training.windows import graph_rule
 
 _KIND = "training checkpoint"
 
@@ -27,7 +28,7 @@ class TrainingState:
         best: the weights with the least validation error.
     """
 
-    model: ICGRNN
+    model: Learned
     optimizer: torch.optim.Optimizer
     fingerprint: str
     curve: list[tuple[int, float]] = field(default_factory=list)
@@ -69,6 +70,7 @@ def fingerprint(settings: Mapping[str, Any], recordings: Sequence[Recording]) ->
     """A hash that changes with any setting or recorded value."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=float).encode())
     for run in recordings:
+        digest.update(repr(graph_rule(run.layout)).encode())
         for tensor in (run.layout.sensors, run.layout.actuators, run.states, run.controls):
             digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()

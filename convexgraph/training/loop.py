@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from convexgraph.checks import check_count, check_positive
 from convexgraph.data import Recording
-from convexgraph.nn import ICGRNN, project
+from convexgraph.nn import project
+from convexgraph.nn.learned import Learned
 from convexgraph.progress import progress_bar
 from convexgraph.storage import PathLike, check_writable
 from convexgraph.training.checkpoint import TrainingState, fingerprint
@@ -29,13 +31,13 @@ class FitResult:
         curve: `(step, validation error)` along the way, from step 0.
     """
 
-    model: ICGRNN
+    model: Any
     error: float
     curve: tuple[tuple[int, float], ...]
 
 
 def fit(
-    model: ICGRNN,
+    model: Learned,
     data: Recording | Sequence[Recording],
     *,
     validation: Recording | Sequence[Recording] | None = None,
@@ -62,8 +64,8 @@ def fit(
         checkpoint: a file that is rewritten at each validation. If it exists, training resumes
             from it, and ends with the weights that an unbroken run would have given.
     """
-    if not isinstance(model, ICGRNN):
-        raise TypeError(f"fit takes an ICGRNN and then the data, not a {type(model).__name__}")
+    if not isinstance(model, Learned):
+        raise TypeError(f"fit takes an ICGRNN or a GraphModel first, not a {type(model).__name__}")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("all the model's weights are frozen: call model.requires_grad_() first")
     counts = {"steps": steps, "horizon": horizon, "batch_size": batch_size}

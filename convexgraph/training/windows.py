@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,14 +10,14 @@ from torch import Tensor
 
 from convexgraph.checks import check_count
 from convexgraph.data import History, Layout, Recording, check_history
-from convexgraph.nn import ICGRNN
+from convexgraph.nn.learned import Learned
 
 _WINDOWS_AT_ONCE = 64
 
 
 def group_runs(name: str, data: Recording | Sequence[Recording], least: int) -> list[Recording]:
     """Stack runs of equal size along one batch axis. Each run needs `least` steps."""
-    groups = defaultdict(list)
+    groups, layouts = defaultdict(list), {}
     for index, run in enumerate([data] if isinstance(data, Recording) else data):
         if not isinstance(run, Recording):
             raise TypeError(f"{name}[{index}] must be a Recording, not a {type(run).__name__}")
@@ -29,11 +30,22 @@ def group_runs(name: str, data: Recording | Sequence[Recording], least: int) -> 
         parts = (run.layout.sensors, run.layout.actuators, run.states, run.controls)
         if batch.numel():
             flat = [p.detach().expand(*batch, -1, -1).reshape(-1, *p.shape[-2:]) for p in parts]
-            groups[run.states.shape[-2:], run.layout.n_actuators].append(flat)
+            key = (run.states.shape[-2:], run.layout.n_actuators, graph_rule(run.layout))
+            groups[key].append(flat)
+            layouts[key] = run.layout
     if not groups:
         raise ValueError(f"{name} holds no run: pass at least one Recording")
     stacked = ([_stack(parts) for parts in zip(*runs, strict=True)] for runs in groups.values())
-    return [Recording(Layout(*parts[:2]), *parts[2:]) for parts in stacked]
+    return [
+        Recording(replace(layout, sensors=parts[0], actuators=parts[1]), *parts[2:])
+        for layout, parts in zip(layouts.values(), stacked, strict=True)
+    ]
+
+
+def graph_rule(layout: Layout) -> tuple[object, ...]:
+    """Equal for layouts whose edges are chosen alike."""
+    edges = None if layout.edges is None else layout.edges.long().numpy(force=True).tobytes()
+    return layout.neighbours, layout.radius, edges
 
 
 def hold_out(groups: Sequence[Recording], least: int) -> tuple[list[Recording], list[Recording]]:
@@ -53,7 +65,7 @@ def hold_out(groups: Sequence[Recording], least: int) -> tuple[list[Recording], 
 
 
 def random_errors(
-    model: ICGRNN, groups: Sequence[Recording], horizon: int, count: int, rng: np.random.Generator
+    model: Learned, groups: Sequence[Recording], horizon: int, count: int, rng: np.random.Generator
 ) -> Tensor:
     """Prediction errors on `count` random windows from one group. All windows are as likely."""
     shapes = [(len(g.states), g.states.shape[1] - model.window - horizon + 1) for g in groups]
@@ -64,7 +76,7 @@ def random_errors(
 
 
 @torch.no_grad()
-def prediction_error(model: ICGRNN, data: Recording | Sequence[Recording], horizon: int) -> float:
+def prediction_error(model: Learned, data: Recording | Sequence[Recording], horizon: int) -> float:
     """RMS error of `horizon`-step predictions, over the standard deviation of the readings.
 
     The predictions start every `horizon` steps, and all their steps count.
@@ -86,11 +98,12 @@ def prediction_error(model: ICGRNN, data: Recording | Sequence[Recording], horiz
     return float((total / count) ** 0.5 / deviation)
 
 
-def _errors(model: ICGRNN, run: Recording, rows: Tensor, starts: Tensor, horizon: int) -> Tensor:
+def _errors(model: Learned, run: Recording, rows: Tensor, starts: Tensor, horizon: int) -> Tensor:
     window = model.window
     times = starts[:, None] + torch.arange(window + horizon)
     states, controls = run.states[rows[:, None], times], run.controls[rows[:, None], times]
-    layout = Layout(run.layout.sensors[rows], run.layout.actuators[rows])
+    sensors, actuators = (positions[rows] for positions in run.layout.tensors().values())
+    layout = replace(run.layout, sensors=sensors, actuators=actuators)
     past = History(states[:, :window], controls[:, :window])
     return model(layout, past, controls[:, window:]) - states[:, window:]
 

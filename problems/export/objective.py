@@ -68,6 +68,9 @@ class Objective:
         self._add_squares("Slew", smooth.slew, controls - earlier @ controls)
         if smooth.price is not None:
             self._linear.append(self._sheet.parameter("Price", smooth.price) @ controls)
+        if smooth.total is not None:
+            states = self._readings[is_exact("rising", self._problem.dynamics.curvature)]
+            self._linear.append(self._sheet.parameter("Total", smooth.total) @ states)
 
     def _add_squares(self, name: str, terms: Squares, values: cp.Expression, side: int = 0) -> None:
         for weight, target in zip(terms.weight.unbind(1), terms.target.unbind(1), strict=True):

@@ -11,7 +11,7 @@ from cvxpylayers.torch import CvxpyLayer
 from torch import Tensor
 
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.costs import Cost, Custom, Price, Weighted
+from convexgraph.problems.costs import Cost, Custom, Price, Total, Weighted
 from convexgraph.problems.export.backend import CheckedClarabel
 from convexgraph.problems.export.objective import Objective
 from convexgraph.problems.export.readings import Lift, readings
@@ -105,7 +105,9 @@ def _compile(program: Program, more: Sequence[cp.Variable], settings: dict[str, 
 
 def _check_weights(cost: Cost) -> None:
     for term in cost.terms():
-        weight = term.weight if isinstance(term, Weighted) and not isinstance(term, Price) else 1
+        weight = (
+            term.weight if isinstance(term, Weighted) and not isinstance(term, Price | Total) else 1
+        )
         learned = isinstance(weight, Tensor) and weight.requires_grad and torch.is_grad_enabled()
         if learned and not torch.as_tensor(weight).all():
             raise ValueError(

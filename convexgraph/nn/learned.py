@@ -1,0 +1,55 @@
+"""What the models that `fit` trains have in common."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convexgraph.checks import check_devices
+from convexgraph.data import History, Layout, check_history, common_dtype
+from convexgraph.nn.model import Model
+from convexgraph.nn.scales import Scales
+from convexgraph.nn.signals import Signal
+
+
+class Learned(Model):
+    """A model that reads positions, and takes its units from the data."""
+
+    def __init__(self, window: int) -> None:
+        super().__init__()
+        self.window, self.scales = window, Scales()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """What sets its structure apart."""
+        raise NotImplementedError
+
+    @property
+    def control_range(self) -> Tensor:
+        return self.scales.control_range
+
+    @property
+    def position_range(self) -> tuple[Tensor, Tensor]:
+        """Two corners of the square that the model was trained on, less a thousandth."""
+        centre, half_width = self.scales.region[:2], 0.999 * self.scales.region[2]
+        return centre - half_width, centre + half_width
+
+    def _checked(
+        self, layout: Layout | None, past: History, dtype: torch.dtype | None
+    ) -> tuple[Layout, torch.dtype, list[Tensor]]:
+        """The layout, the dtype to compute in, and both kinds of positions in the model's units."""
+        if layout is None:
+            raise TypeError("layout must be a Layout, not None: this model reads positions")
+        check_history(layout, past)
+        check_devices({"the layout": layout.sensors, "the model": self.scales.region})
+        if past.steps < self.window:
+            raise ValueError(
+                f"history has {past.steps} steps but the model reads {self.window}: pass more"
+            )
+        dtype = dtype or common_dtype(*(layout.tensors() | past.tensors()).values())
+        named = layout.tensors().items()
+        return layout, dtype, [self.scales.positions(name, part.to(dtype)) for name, part in named]
+
+    def _masked(self, readings: Signal, layout: Layout, dtype: torch.dtype) -> Signal:
+        mask = layout.sensor_mask
+        return readings if mask is None else readings.scale(mask.to(dtype).unsqueeze(-1))
