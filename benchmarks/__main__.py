@@ -13,6 +13,7 @@ from benchmarks import (
     design,
     exactness,
     gradients,
+    initialisation,
     layers,
     prediction,
     shortcuts,
@@ -31,6 +32,7 @@ SECTIONS = {
     "sizes": sizes.report,
     "control": control.report,
     "design": design.report,
+    "initialisation": initialisation.report,
     "layers": layers.report,
     "demo": demo.report,
 }

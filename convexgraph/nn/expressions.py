@@ -166,7 +166,7 @@ class _Reading:
         weights = self.leaf(weight, (topology.count,))
         if not weights.parameters():
             return _matrix(topology, weights.value) @ x
-        from_sources, from_targets = topology.ends()
+        from_sources, from_targets = topology.end(targets=False), topology.end(targets=True)
         column = cp.reshape(weights, (topology.count, 1), order="C") @ np.ones((1, x.shape[1]))
         return _matrix(from_targets).T @ cp.multiply(column, _matrix(from_sources) @ x)
 

@@ -79,7 +79,7 @@ class PICGN(ConvexModule):
             free += graph.at_ends(*[context.expand(*context.shape[:-2], nodes.nodes, -1)] * 2)
         if width := self._widths["edge_context"]:
             free.append(check_context(edge_context, topology.count, width, "edge_context"))
-        from_sources, from_targets = topology.ends()
+        from_sources, from_targets = topology.end(targets=False), topology.end(targets=True)
         both = nodes.spread(from_sources).join(nodes.spread(from_targets), *edges)
         messages = self.edge_update.describe(both, dtype, joined(free) if free else None)
         inward = Graph(from_targets.reversed(), graph.weights)

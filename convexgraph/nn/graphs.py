@@ -13,7 +13,7 @@ from torch import Tensor
 from convexgraph.checks import as_floating, check_choice, check_finite
 from convexgraph.nn.foreign import read_graph
 from convexgraph.nn.signals import Signal
-from convexgraph.nn.topology import Topology, product
+from convexgraph.nn.topology import Topology, largest, product
 
 Aggregate = Literal["sum", "mean", "max"]
 AGGREGATES = ("sum", "mean", "max")
@@ -89,18 +89,23 @@ class Graph:
 
     def at_ends(self, sources: Tensor | None, targets: Tensor | None) -> list[Tensor]:
         """The values of each edge's source and of its target, for those that are given."""
-        pairs = zip(self.topology.ends(), (sources, targets), strict=True)
-        return [product(end, None, values) for end, values in pairs if values is not None]
+        pairs = ((False, sources), (True, targets))
+        return [product(self.topology.end(targets=k), None, v) for k, v in pairs if v is not None]
 
     def total(self, values: Tensor, *, at_sources: bool = False) -> Tensor:
         """The sum over the edges into each target, or out of each source."""
-        return product(self.topology.ends()[not at_sources].reversed(), None, values)
+        return product(self.topology.end(targets=not at_sources).reversed(), None, values)
 
     def softmax(self, logits: Tensor) -> Tensor:
         """Over the edges into each target."""
-        logits, places = torch.broadcast_tensors(logits, self.topology.targets.unsqueeze(-1))
-        tops = logits.new_zeros(*logits.shape[:-2], self.topology.n_targets, logits.shape[-1])
-        tops = tops.scatter_reduce(-2, places, logits.detach(), "amax", include_self=False)
+        inward, flat = self.topology.end(targets=True).reversed(), logits.detach()
+        if batch := tuple(inward.sources.shape[:-1]):
+            flat = flat.expand(*torch.broadcast_shapes(batch, flat.shape[:-2]), -1, -1)
+            inward = inward.union(tuple(flat.shape[:-2]))
+            tops = largest(inward, flat.flatten(end_dim=-2))
+            tops = tops.view(*flat.shape[:-2], self.topology.n_targets, flat.shape[-1])
+        else:
+            tops = largest(inward, flat)
         powers = (logits - self.at_ends(None, tops)[0]).exp()
         return powers / self.at_ends(None, self.total(powers))[0]
 
@@ -179,9 +184,12 @@ def normalised(graph: AnyGraph, dtype: torch.dtype, *, symmetric: bool) -> AnyGr
     if isinstance(graph, Graph) and graph.weights is None:
         topology = graph.topology
 
-        def make() -> Tensor | None:
-            ones = torch.ones_like(topology.sources, dtype=dtype).unsqueeze(-1)
-            return normalised(Graph(topology, ones), dtype, symmetric=symmetric).weights
+        def make() -> Tensor:
+            degrees = topology.degrees().index_select(0, topology.targets).to(dtype)
+            if not symmetric:
+                return 1 / degrees.unsqueeze(-1)
+            sent = topology.reversed().degrees().index_select(0, topology.sources)
+            return (degrees * sent).rsqrt().unsqueeze(-1)
 
         return replace(graph, weights=topology.kept(("normalised", dtype, symmetric), make))
     weights = check_non_negative(graph)

@@ -39,7 +39,7 @@ def _tournament(x: Signal, topology: Topology, like: Tensor) -> Signal:
 
 def _rounds(topology: Topology) -> tuple[list[tuple[Topology, ...]], Topology]:
     """For each round, the maps to each b, to each a - b and back; and that to the targets."""
-    size, rounds = topology.n_sources, []
+    size, rounds = topology.n_sources, list[tuple[Topology, ...]]()
     # An edge that is listed twice would only tie with itself.
     pairs = (topology.targets * size + topology.sources).unique()
     owners, players = pairs // max(size, 1), pairs % max(size, 1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convexgraph.nn.topology import Topology, product
+from convexgraph.nn.topology import Topology, largest, product
 
 # Maps a tensor, given how many of its trailing axes are not batch axes.
 TensorMap = Callable[[Tensor, int], Tensor]
@@ -131,13 +131,7 @@ class Maximum:
     topology: Topology
 
     def value(self, x: Tensor) -> Tensor:
-        sent = x.index_select(-2, self.topology.sources)
-        places = self.topology.targets.unsqueeze(-1).expand_as(sent)
-        # A start of 0 would take a share of the gradient wherever the maximum is 0 too.
-        start = x.new_full((*x.shape[:-2], self.topology.n_targets, x.shape[-1]), -torch.inf)
-        tops = start.scatter_reduce(-2, places, sent, "amax")
-        lonely = self.topology.targets.bincount(minlength=self.topology.n_targets) == 0
-        return tops.masked_fill(lonely.unsqueeze(-1), 0.0)
+        return largest(self.topology, x)
 
     def pull(self, cotangent: Tensor) -> Sequence[Tensor]:
         raise TypeError("a maximum has no fixed adjoint: take it of the lowered circuit")

@@ -1,5 +1,6 @@
 """Which nodes send to which, and the sparse product along those edges."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _Made = TypeVar("_Made")
+_SUM, _MAX = 0, 2  # the modes of `torch.embedding_bag`
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,9 @@ class Topology:
     def count(self) -> int:
         return self.sources.shape[-1]
 
+    def __reduce__(self) -> Any:
+        return Topology, (self.sources, self.targets, self.n_sources, self.n_targets)
+
     def kept(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
         """What `make` gives, made once, and fit for any mode of autograd."""
         if key not in self._made:
@@ -40,22 +45,39 @@ class Topology:
         return self._made[key]
 
     def reversed(self) -> "Topology":
-        ends = (self.targets, self.sources, self.n_targets, self.n_sources)
-        return self.kept("reversed", lambda: Topology(*ends))
+        def make() -> Topology:
+            other = Topology(self.targets, self.sources, self.n_targets, self.n_sources)
+            other._made["origin"] = weakref.ref(self)
+            return other
 
-    def ends(self) -> tuple["Topology", "Topology"]:
-        """The maps from the sources to the edges, and from the targets to the edges."""
-        pairs = ((self.sources, self.n_sources), (self.targets, self.n_targets))
-        first, second = self.kept("ends", lambda: [Topology.picking(*pair) for pair in pairs])
-        return first, second
+        origin = self._made["origin"]() if "origin" in self._made else None
+        return origin or self.kept("reversed", make)
+
+    def end(self, *, targets: bool) -> "Topology":
+        """The map from the sources, or the targets, to their edges."""
+
+        def make() -> Topology:
+            own = self if targets else self.reversed()
+            picked = Topology.picking(own.targets, own.n_targets)
+            if own.targets.ndim == 1:
+                # Both of its directions are sorted already, or as this graph is.
+                order, _, starts = own.rows()
+                picked._made["rows"] = (picked.targets, picked.sources, picked.targets)
+                picked.reversed()._made["rows"] = (order, order, starts)
+            return picked
+
+        return self.kept(("end", targets), make)
+
+    def degrees(self) -> Tensor:
+        """The number of edges into each target, of a graph with no batch axes."""
+        return self.kept("degrees", lambda: self.targets.bincount(minlength=self.n_targets))
 
     def rows(self) -> tuple[Tensor, Tensor, Tensor]:
         """The edges' order by target, their sources in that order, and where each target starts."""
 
         def make() -> tuple[Tensor, Tensor, Tensor]:
-            order = self.targets.argsort(stable=True)
-            counts = self.targets.bincount(minlength=self.n_targets)
-            return order, self.sources[order], counts.cumsum(0) - counts
+            order, counts = _order(self.targets, self.n_targets), self.degrees()
+            return order, self.sources.index_select(0, order), counts.cumsum(0) - counts
 
         return self.kept("rows", make)
 
@@ -113,6 +135,18 @@ def product(topology: Topology, weights: Tensor | None, x: Tensor) -> Tensor:
     return y.transpose(0, 1).reshape(*batch, topology.n_targets, channels)
 
 
+def largest(topology: Topology, x: Tensor) -> Tensor:
+    """y[t] = the largest x[source] over the edges into t, or 0. The graph has no batch axes."""
+    if not (topology.count and x.numel()):
+        return product(topology, None, x)
+    flat, (_, columns, starts) = x.movedim(-2, 0).flatten(1).contiguous(), topology.rows()
+    tops, _, degrees, winners = torch.embedding_bag(flat.detach(), columns, starts, False, _MAX)
+    if flat.requires_grad:
+        tops = flat.gather(0, winners)
+        tops = tops if degrees.all() else tops.masked_fill((degrees == 0).unsqueeze(1), 0.0)
+    return tops.view(len(tops), *x.shape[:-2], x.shape[-1]).movedim(0, -2)
+
+
 class _Product(torch.autograd.Function):
     """Its backward pass is the same product on the reversed graph, so it has all derivatives."""
 
@@ -126,12 +160,24 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
         (weights, x), topology = ctx.saved_tensors, ctx.topology
         on_weights = on_x = None
-        if ctx.needs_input_grad[1]:
+        if ctx.needs_input_grad[1] and topology.count and not torch.is_grad_enabled():
+            # One dot product for each edge, without the two gathered copies below.
+            on_weights = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+                cotangent, x, topology.sources, topology.rows()[2], topology.targets, _SUM
+            )
+        elif ctx.needs_input_grad[1]:
             sent = x.index_select(0, topology.sources)
             on_weights = (cotangent.index_select(0, topology.targets) * sent).sum(1)
         if ctx.needs_input_grad[2]:
             on_x = _Product.apply(topology.reversed(), weights, cotangent)
         return None, on_weights, on_x
+
+
+def _order(nodes: Tensor, count: int) -> Tensor:
+    if nodes.is_cpu and count <= 2**16:
+        # NumPy sorts 16 bits by counting, which is ten times faster on small graphs.
+        return torch.from_numpy(nodes.numpy().astype(np.uint16).argsort(kind="stable"))
+    return nodes.argsort(stable=True)
 
 
 def _bags(topology: Topology, weights: Tensor | None, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ HORIZON, BOUNDS = 10, (0.0, 50.0)
 TRACKING, LEAST_INPUT = GOALS = ("tracking", "input minimisation")
 TRUE, ICGRNN, GRNN = "true plant", "ICGRNN", "GRNN"
 COLOURS = {TRUE: "0.35", ICGRNN: "C0", GRNN: "C3"}
-PRICE, _LEVEL = 1e-3, 0.2
+_LEVEL = 0.2
 
 
 class Report(NamedTuple):
@@ -35,12 +35,16 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A layout of the plant `name`, and a `reference` `(steps + HORIZON, n)` for a `goal`."""
+    """A layout of the plant `name`, and a `reference` `(steps + HORIZON, n)` for a `goal`.
+
+    `price` is the weight of the effort in input minimisation.
+    """
 
     name: str
     goal: str
     layout: Layout
     reference: Tensor
+    price: float = 1e-3
 
     @property
     def plant(self) -> type[Plate]:
@@ -49,7 +53,7 @@ class Case:
     @property
     def cost(self) -> Cost:
         if self.goal != TRACKING:
-            return Shortfall() + Effort(PRICE)
+            return Shortfall() + Effort(self.price)
         # Joule's power is u², in which a plain Effort is linear and leaves long, flat valleys.
         return Tracking() + (Effort(2.5e-7, target=25) if self.name == "joule" else Effort(2.5e-8))
 

@@ -47,7 +47,7 @@ class _Batch(NamedTuple):
 
 
 def table1(quick: bool, seed: int, data: Path, names: Sequence[str] = ()) -> Report:
-    """Train on the sets `names` under `data`, which PyTorch Geometric downloads if they are absent."""
+    """Train on the sets `names` under `data`, which PyTorch Geometric fetches if absent."""
     for name in names:
         check_choice("a data set", name, PAPER)
     names = list(names or (("Cora", "MUTAG") if quick else PAPER))

@@ -30,7 +30,7 @@ def objective(case: Case, episode: Episode) -> float:
     error = episode.states - case.reference[: case.steps]
     if case.goal == TRACKING:
         return float(error.square().sum()) / case.steps
-    return float((-error).relu().sum() + cases.PRICE * episode.controls.square().sum()) / case.steps
+    return float((-error).relu().sum() + case.price * episode.controls.square().sum()) / case.steps
 
 
 def tracking_error(case: Case, episode: Episode) -> float:
