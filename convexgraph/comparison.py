@@ -82,6 +82,7 @@ def compare(
         show: print the table.
         changes: a cost or limits, as in a call of `mpc`.
     """
+    gradients = gradients and not torch.is_inference_mode_enabled()
     layers = {name: _layer(mpc, setting) for name, setting in _named(solvers).items()}
     past = History(past.states.detach().double(), past.controls.detach().double())
     layout = layout and layout.detached(torch.float64)

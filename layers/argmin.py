@@ -11,6 +11,7 @@ from convexgraph.checks import Quantity, check_count, check_finite, quantity
 from convexgraph.data import History, Layout, common_dtype
 from convexgraph.layers.mpc import MPCLayer
 from convexgraph.nn import Circuit, ConvexModule, Curvature, Model, Rollout, Signal
+from convexgraph.nn.signals import curvature_of
 from convexgraph.problems.assembly import MAX_SIZE
 from convexgraph.problems.costs import Cost, Effort, Price, Total
 from convexgraph.solvers import Solver
@@ -161,7 +162,7 @@ class _Static(Model):
             Circuit.trace([state, drive], drive.plus(state, zero)),
             Circuit.trace([state], state),
             zero.expand(y.nodes, 1),
-            network.curvature,
+            curvature_of(y),
         )
 
     @property

@@ -22,6 +22,7 @@ RING = torch.tensor([[0, 1, 2, 3], [1, 2, 3, 0]])
         (lambda: nn.ICGCN(4, 1), r"layer 2 \(ICGCN\) .*monotone=True"),
         (lambda: nn.Skip(nn.FICNN(4, [2], 1)), r"layer 2 \(Skip\)"),
         (lambda: torch.nn.BatchNorm1d(4), r"layer 2 \(BatchNorm1d\) can learn a negative scale"),
+        (lambda: torch.nn.utils.spectral_norm(torch.nn.Linear(4, 1)), "use a plain Linear"),
         (lambda: torch.nn.Tanh(), r"layer 2 \(Tanh\) is not known to be convex"),
         (lambda: torch.nn.LeakyReLU(-1.0), r"layer 2 \(LeakyReLU\)"),
     ],
@@ -39,7 +40,7 @@ def test_a_container_knows_its_curvature():
     nn.constrain(convex, "none")
     assert convex.curvature is nn.Curvature.UNKNOWN
     with pytest.raises(ValueError, match="no convex CVXPY form"):
-        convex.expression(cp.Variable((4, 3)), RING)
+        convex.eval().expression(cp.Variable((4, 3)), RING)
     with pytest.raises(ValueError, match=r"the cell can have negative weights.*its last step"):
         nn.Recurrent(nn.ConvexLinear(1, 1), nn.FICNN(3, [2], 2), nn.PReLU(2), inputs=1, width=2)
 
@@ -123,6 +124,37 @@ def test_an_argmin_follows_its_conditions_batch_and_dtype():
     torch.testing.assert_close(layer(context=context[3], pull=0.1).x, found.x[3])
 
 
+@pytest.mark.parametrize(
+    ("saved", "built"), [("softplus", "abs"), ("abs", "none"), ("none", "abs")]
+)
+def test_a_state_dict_carries_the_constraint(saved, built):
+    first, second, x = nn.FICNN(2, [3], 1), nn.FICNN(2, [3], 1), normal(9, 2)
+    nn.constrain(first, saved)
+    nn.constrain(second, built)
+    first.layers[1].weight.data.normal_()
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(first(x), second(x))
+    assert first.curvature is second.curvature
+
+
+def test_a_layer_that_leaves_the_rules_gets_no_certificate():
+    class Concave(nn.ConvexModule):
+        def describe(self, x, dtype):
+            return x.rectify(torch.full((1,), 0.2, dtype=dtype)).mirror(torch.ones(1, dtype=dtype))
+
+    found = cg.ArgminLayer(Concave(), (1,), bounds=(-3, 2))(pull=0.1, price=0.3)
+    assert found.status is cg.Status.LOCAL_OPTIMUM
+
+
+@pytest.mark.parametrize("aggregate", ["sum", "max"])
+def test_a_graph_with_no_edges_has_a_cvxpy_form(aggregate):
+    block, x = nn.ICGN(2, [3], 1, aggregate=aggregate), normal(3, 2)
+    variable = cp.Variable((3, 2))
+    least = cp.Minimize(cp.sum(block.expression(variable, RING[:, :0])))
+    optimum = cp.Problem(least, [variable == x.numpy()]).solve(cp.CLARABEL)
+    assert optimum == pytest.approx(block(x, RING[:, :0]).sum().item(), abs=1e-6)
+
+
 def test_wrong_shapes_and_signs_are_named():
     with pytest.raises(ValueError, match="has 4 channels but the layer takes 3"):
         nn.FICNN(3, [4], 1)(torch.zeros(2, 4))
@@ -130,6 +162,8 @@ def test_wrong_shapes_and_signs_are_named():
         nn.PICNN(3, [4], 1, 2)(torch.zeros(5, 3), torch.zeros(5, 3))
     with pytest.raises(ValueError, match="non-negative edge weights"):
         nn.PICGCN(3, 1)(torch.zeros(2, 3), -torch.ones(2, 2))
+    with pytest.raises(TypeError, match="edge weights go in"):
+        nn.ICGCN(3, 1)(torch.zeros(4, 3), RING, torch.ones(4))
     layer = cg.ArgminLayer(nn.FICNN(3, [4], 1), (3,))
     with pytest.raises(ValueError, match="weights holds a negative"):
         layer(weights=-1.0)

@@ -107,11 +107,17 @@ def test_a_wrong_adjoint_shows_although_the_cost_needs_none(monkeypatch):
     assert design(layer(), *heat_case(0), steps=1).disagreement == pytest.approx(0.1)
 
 
+def test_a_value_computed_beforehand_is_refused():
+    share = torch.tensor(1.0, dtype=DOUBLE, requires_grad=True)
+    with pytest.raises(ValueError, match="computed from share beforehand"):
+        design(*integrator(), 9.0, move={"share": share}, within=(0, 2), budget=3 * share)
+
+
 def test_an_interrupted_run_keeps_its_best_layout(tmp_path):
     seen = []
 
     def loss(plan, _):
-        if len(seen) == 5:
+        if len(seen) == 6:
             raise KeyboardInterrupt
         seen.append(plan.cost.item())
         return plan.cost

@@ -162,6 +162,8 @@ def _descend(
                 return
             place = (place + safe) / 2
             continue
+        if plan is None and required:
+            variables.check_read_anew(value, objective.evaluate(found)[0])
         gradient = variables.gradient(value)
         if not (value + gradient.sum()).isfinite():
             raise FloatingPointError(f"the loss or its gradient is not finite at step {step}")

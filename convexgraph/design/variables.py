@@ -37,7 +37,9 @@ class Variables:
             if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.is_leaf):
                 raise TypeError(f"{name} must be a floating-point tensor, not computed from others")
             box = within.get(name) if isinstance(within, Mapping) else within
-            boxes.append(_box(name, tensor, box or _region(name, tensor, layout, model)))
+            boxes.append(
+                _box(name, tensor, _region(name, tensor, layout, model) if box is None else box)
+            )
         self._low, self._high = (torch.cat(ends) for ends in zip(*boxes, strict=True))
 
     def read(self) -> Tensor:
@@ -65,6 +67,16 @@ class Variables:
                 raise ValueError(f"nothing depends on {name}: name the very tensor that is read")
         return _flat(found) * (self._high - self._low)
 
+    def check_read_anew(self, first: Tensor, second: Tensor) -> None:
+        """Given two evaluations, refuse a tensor that enters through a value computed only once."""
+        readers = [_readers(value) for value in (first, second)]
+        for name, tensor in self.tensors.items():
+            if readers[0].get(id(tensor), set()) & readers[1].get(id(tensor), set()):
+                raise ValueError(
+                    f"something was computed from {name} beforehand, and would not follow it: "
+                    "name the very tensor that is read, or compute that in past, reference or loss"
+                )
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Let the tensors move and take gradients, and then put them back as they were."""
@@ -77,6 +89,18 @@ class Variables:
         finally:
             for tensor, origin, flag in origins:
                 tensor.requires_grad_(flag).data.copy_(origin)
+
+
+def _readers(value: Tensor) -> dict[int, set[Any]]:
+    """The nodes of the autograd graph that read each leaf, by the leaf's `id`."""
+    readers, seen, pending = dict[int, set[Any]](), set[Any](), [value.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            for source, _ in node.next_functions:
+                readers.setdefault(id(getattr(source, "variable", None)), set()).add(node)
+                pending.append(source)
+    return readers
 
 
 def _flat(tensors: Sequence[Any]) -> Tensor:

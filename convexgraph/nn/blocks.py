@@ -1,7 +1,7 @@
 """Trainable parts. Each computes in the dtype of its input, whatever dtype its weights have."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,12 @@ from torch.nn import functional
 
 from convexgraph.checks import check_choice, check_count
 from convexgraph.nn.initialisation import non_negative, signed
-from convexgraph.nn.module import ConvexModule, check_context
+from convexgraph.nn.module import ConvexModule, check_context, check_no_context
 from convexgraph.nn.signals import Signal
 
 Constraint = Literal["abs", "softplus", "relu", "projection", "none"]
 _Map = Callable[[Tensor], Tensor]
-# For each constraint, the map from a stored ω to a weight, and one way back.
+# For each constraint, the map from a stored ω to a weight, and one way back. Files hold the order.
 CONSTRAINTS: dict[str, tuple[_Map, _Map]] = {
     "abs": (torch.abs, torch.clone),
     "softplus": (functional.softplus, lambda w: w + (-torch.expm1(-w.clamp_min(1e-8))).log()),
@@ -89,6 +89,22 @@ class ConvexLinear(ConvexModule):
         sent = send(x.dense(self._weight(dtype), free=self.constraint == "none"))
         return sent.scale(None, self._bias(sent.nodes, dtype, context))
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """ω means nothing without its constraint, so that travels with it, unless it is `abs`."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.constraint != "abs":
+            destination[f"{prefix}constraint"] = torch.tensor(
+                list(CONSTRAINTS).index(self.constraint), device="cpu"
+            )
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *others: Any, **named: Any
+    ) -> None:
+        if f"{prefix}weight" in state_dict:
+            code = int(state_dict.pop(f"{prefix}constraint", 0))
+            self.constraint = cast(Constraint, dict(enumerate(CONSTRAINTS))[code])
+        super()._load_from_state_dict(state_dict, prefix, *others, **named)
+
     def _weight(self, dtype: torch.dtype) -> Tensor:
         weight, count = self.weight.to(dtype), self.constrained
         positive = CONSTRAINTS[self.constraint][0]
@@ -98,6 +114,7 @@ class ConvexLinear(ConvexModule):
 
     def _bias(self, nodes: int, dtype: torch.dtype, context: Tensor | None) -> Tensor:
         if self.context is None:
+            check_no_context(context)
             return self.bias.to(dtype)
         context = check_context(context, nodes, self.context.in_features)
         return self.bias.to(dtype) + self.context(context)

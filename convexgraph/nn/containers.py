@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from convexgraph.nn.gn_block import PICGN
 from convexgraph.nn.module import ConvexModule
 from convexgraph.nn.regularisers import Dropout
 from convexgraph.nn.signals import Signal
@@ -54,13 +55,15 @@ def adopt(layer: Any, name: str) -> ConvexModule:
     kind = type(layer)
     if kind in (nn.Dropout, nn.Identity):
         return Dropout(getattr(layer, "p", 0.0)).train(layer.training)
-    if kind is nn.Linear:
+    if kind is nn.Linear and isinstance(layer.weight, nn.Parameter):
         return _Linear(layer)
     if kind is nn.ReLU or (kind is nn.LeakyReLU and 0 <= layer.negative_slope <= 1):
         return _Rectifier(getattr(layer, "negative_slope", 0.0))
     cause = "is not known to be convex and non-decreasing: use a layer of convexgraph.nn"
     if isinstance(layer, nn.BatchNorm1d):
         cause = "can learn a negative scale, which breaks convexity: use convexgraph.nn.BatchNorm"
+    elif isinstance(layer, nn.Linear):
+        cause = "computes its weight or its output in a way of its own: use a plain Linear"
     elif isinstance(layer, ConvexModule):
         cause = "takes sequences: make it the outermost network"
     raise ValueError(f"{name} {cause}")
@@ -96,6 +99,8 @@ def bind(
 
 def apply(layer: ConvexModule, name: str, x: Any, dtype: torch.dtype, given: dict[str, Any]) -> Any:
     """Describe `layer` with the conditions that it reads, and name it in any error."""
+    if isinstance(x, tuple) and not isinstance(layer, PICGN | Sequential):
+        raise ValueError(f"{name} takes nodes alone, not the pair (nodes, edges): call it apart")
     try:
         return layer.describe(x, dtype, **{key: given[key] for key in layer.reads})
     except ValueError as error:

@@ -102,11 +102,15 @@ class _Reading:
 
     def express(self, circuit: Circuit, inputs: Sequence[cp.Expression]) -> cp.Expression:
         values, sizes = [[x] for x in inputs], [1] * len(inputs)
-        for _, operator, sources in circuit.operations:
+        for slot, operator, sources in circuit.operations:
             blocks = [block for source in sources for block in values[source]]
-            if isinstance(operator, Blend):
+            if isinstance(operator, Blend) and blocks:
                 blocks = [_joined(values[source]) for source in sources]
-            if not isinstance(operator, Join):
+            if not circuit.shapes[slot][0]:  # CVXPY has no empty matrices, as of a graph's edges
+                blocks = []
+            elif not circuit.shapes[sources[0]][0]:
+                blocks = [cp.Constant(np.zeros(circuit.shapes[slot]))]
+            elif not isinstance(operator, Join):
                 blocks = [self.plain(self._apply(operator, blocks))]
             sizes.append(1 + sum(sizes[source] for source in sources))
             if self.constraints is not None and sizes[-1] > _NAMED_SIZE:

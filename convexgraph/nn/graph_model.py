@@ -18,7 +18,7 @@ from convexgraph.nn.learned import Learned
 from convexgraph.nn.operators import joined
 from convexgraph.nn.recurrent import Recurrent
 from convexgraph.nn.rollout import Rollout
-from convexgraph.nn.signals import Signal
+from convexgraph.nn.signals import Signal, curvature_of
 from convexgraph.nn.topology import Topology
 
 
@@ -74,6 +74,9 @@ class GraphModel(Learned):
         flags: Any = {"convex": not network.cell.affine or message.convex, "free": message.free}
         state = Signal(n + m, network.width, **flags)
         drive = Signal(n + m, message.channels, message.convex, free=message.free)
+        updated = network.step(state, drive, dtype, given)
+        if updated.convex and not state.convex:
+            raise ValueError("the cell declares that it is affine, but it is not")
         reading = apply(network.decoder, "the decoder", state, dtype, given)
         if reading.channels != 1:
             raise ValueError(f"the decoder returns {reading.channels} channels: a reading is one")
@@ -81,8 +84,8 @@ class GraphModel(Learned):
         reading = reading.scale(reading_unit[None], reading_origin[None])
         return Rollout(
             Circuit.trace([control], message),
-            Circuit.trace([state, drive], network.step(state, drive, dtype, given)),
+            Circuit.trace([state, drive], updated),
             Circuit.trace([state], self._masked(reading, layout, dtype)),
             self.encoder(joined([seen.mT, context])),
-            self.curvature,
+            curvature_of(message, updated, reading),
         )

@@ -7,6 +7,7 @@ A value for each edge and head is `(..., edges, heads)` in a `Graph`, and
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -163,6 +164,7 @@ def as_graph(graph: Any, x: Signal, dtype: torch.dtype, heads: int | None = None
     Args:
         heads: that a dense array of weights has an axis for those.
     """
+    graph = torch.tensor(graph.copy()) if isinstance(graph, np.ndarray) else graph
     if isinstance(graph, Tensor) and graph.layout != torch.strided:
         raise TypeError("graph is a sparse tensor: pass Graph.of(edge_index, nodes, weights=...)")
     if isinstance(graph, Tensor) and graph.is_floating_point():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from convexgraph.nn.blocks import ConvexLinear, Linear, PReLU
-from convexgraph.nn.module import ConvexModule, check_context
+from convexgraph.nn.module import ConvexModule, check_context, check_no_context
 from convexgraph.nn.signals import Signal
 
 
@@ -43,6 +43,8 @@ class PICNN(ConvexModule):
         unit_scale: bool = True,
     ) -> None:
         super().__init__()
+        if not isinstance(hidden, Sequence):
+            raise TypeError(f"hidden must be a list of widths, such as [8, 8], not {hidden!r:.60}")
         rising = inputs if monotone is True else int(monotone)
         self.monotone, self.affine = rising == inputs, not hidden
         self.reads = ("context",) if context else ()
@@ -68,6 +70,8 @@ class PICNN(ConvexModule):
     def describe(self, x: Signal, dtype: torch.dtype, context: Tensor | None = None) -> Signal:
         if self.context_channels:
             check_context(context, x.nodes, self.context_channels)
+        else:
+            check_no_context(context)
         z, path = x, context
         layers = cast(Sequence[ConvexLinear], self.layers)
         for depth, activation in enumerate(cast(Sequence[PReLU], self.activations)):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from convexgraph.checks import as_floating
 from convexgraph.nn.circuit import Circuit
 from convexgraph.nn.curvature import Curvature
-from convexgraph.nn.signals import Signal
+from convexgraph.nn.signals import Signal, curvature_of
 
 
 class ConvexModule(nn.Module):
@@ -72,12 +72,12 @@ class ConvexModule(nn.Module):
     def _express(self, x: Any, constraints: Any, conditions: Any, named: dict[str, Any]) -> Any:
         from convexgraph.nn.expressions import express, matrix_of
 
-        if self.curvature is Curvature.UNKNOWN:
-            raise ValueError("the network has no constraint, so it has no convex CVXPY form")
-        matrix = matrix_of(x)
+        symbol = Signal(*(matrix := matrix_of(x)).shape)
         with torch.no_grad():
-            circuit = self.circuit(*matrix.shape, torch.float64, *conditions, **named)
-        output = express(circuit, matrix, constraints)
+            described = self.read(symbol, torch.float64, conditions, named)
+        if curvature_of(described) is Curvature.UNKNOWN:
+            raise ValueError("the network has no constraint, so it has no convex CVXPY form")
+        output = express(Circuit.trace([symbol], described), matrix, constraints)
         return output[0] if x.ndim == 1 else output
 
     def read(self, x: Any, dtype: torch.dtype, conditions: Any, named: dict[str, Any]) -> Any:
@@ -96,4 +96,14 @@ def check_context(context: Any, nodes: int, channels: int, name: str = "context"
     shape = tuple(context.shape) if isinstance(context, Tensor) else None
     if shape is None or shape[-2:] not in ((nodes, channels), (1, channels)):
         raise ValueError(f"{name} has shape {shape}: pass (..., {nodes}, {channels})")
+    if not context.is_floating_point():
+        raise ValueError(f"{name} is {context.dtype}: pass floating-point numbers")
     return context
+
+
+def check_no_context(context: Any) -> None:
+    if context is not None:
+        raise TypeError(
+            "the layer was built with no context, and got one argument too many: "
+            "edge weights go in Graph.of(graph, nodes, weights=...)"
+        )

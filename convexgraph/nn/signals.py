@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from convexgraph.nn.curvature import Curvature
 from convexgraph.nn.operators import (
     Blend,
     Dense,
@@ -148,3 +149,10 @@ class Signal:
                 "a negative weight on a convex quantity would break convexity: "
                 "use non-negative edge weights, and build the layer with monotone=True"
             )
+
+
+def curvature_of(*signals: Signal) -> Curvature:
+    """What their descriptions prove of all these signals, whatever a module declares."""
+    if any(signal.free or signal.mirrored for signal in signals):
+        return Curvature.UNKNOWN
+    return Curvature.CONVEX if any(signal.convex for signal in signals) else Curvature.AFFINE
