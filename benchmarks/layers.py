@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.common import print_table
 from convexgraph import nn
 
-WIDTH, HEADS, ROUNDS = 64, 8, 7
+WIDTH, HEADS, ROUNDS = 64, 8, 21
 Run = Callable[[], Tensor]
 
 

@@ -107,10 +107,9 @@ def _table(columns: dict[str, Any], seed: int, layouts: int, steps: int) -> Repo
                         f"{solved} of {layouts * steps}",
                     ]
                 )
-                axes.scatter(ratios, [place] * layouts, color=cases.COLOURS[model], alpha=0.6)
+                axes.plot(100 * (ratios - 1), [place] * layouts, "o", color=cases.COLOURS[model])
             axes.set_yticks(range(len(scores)), list(scores))
-            axes.set(title=goal.capitalize(), xlabel="objective over the true-plant controller's")
-            axes.set_xscale("log" if goal == TRACKING else "linear")
+            axes.set(title=goal.capitalize(), xlabel="% above the true plant's objective")
     header = ["Goal", "Controller", "Objective", "Over the true plant's", "RMS error", "Optimal"]
     return Report(
         f"{steps} closed-loop steps: mean (range) of {layouts} layouts", header, rows, figure
