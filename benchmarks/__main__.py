@@ -16,6 +16,7 @@ from benchmarks import (
     initialisation,
     layers,
     prediction,
+    qp,
     shortcuts,
     sizes,
     speed,
@@ -33,6 +34,7 @@ SECTIONS = {
     "control": control.report,
     "design": design.report,
     "initialisation": initialisation.report,
+    "qp": qp.report,
     "layers": layers.report,
     "demo": demo.report,
 }

@@ -21,7 +21,7 @@ from convexgraph.problems.costs import (
     Total,
     Tracking,
 )
-from convexgraph.solvers import Adam, Cone, Newton, Status
+from convexgraph.solvers import Adam, Cone, Learned, Newton, QPResult, QPSolver, Status
 from convexgraph.storage import load, pretrained, save
 from convexgraph.training import FitResult, fit, prediction_error
 
@@ -42,6 +42,7 @@ __all__ = [
     "GradientCheck",
     "History",
     "Layout",
+    "Learned",
     "LinearModel",
     "MPCLayer",
     "Minimum",
@@ -49,6 +50,8 @@ __all__ = [
     "Peak",
     "Plan",
     "Price",
+    "QPResult",
+    "QPSolver",
     "Recording",
     "Shortfall",
     "Slew",

@@ -12,13 +12,15 @@ from convexgraph.checks import check_choice
 from convexgraph.data import History, Layout
 from convexgraph.demo import HORIZON, run_demo
 from convexgraph.design import optimize_design
+from convexgraph.files import check_writable
 from convexgraph.layers import MPCLayer, SolveError
 from convexgraph.layout_files import load_layout
+from convexgraph.nn import ICGRNN
 from convexgraph.problems.costs import Effort, Shortfall, Tracking
 from convexgraph.solvers import SOLVERS, Adam
-from convexgraph.storage import PRETRAINED, check_writable, load, pretrained, save
+from convexgraph.storage import PRETRAINED, load, pretrained, save
 from convexgraph.tables import print_table
-from convexgraph.training import recipes
+from convexgraph.training import qp, recipes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -157,7 +159,9 @@ def compare(
 def reproduce(
     name: Annotated[
         str,
-        typer.Argument(help="table1, figure2 to figure5, table2, table2-adam or section5."),
+        typer.Argument(
+            help="table1, figure2 to figure5, table2, table2-adam, section5 or unrolled."
+        ),
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help=f"{_FIGURE_HELP} NAME.png by default.")
@@ -169,7 +173,7 @@ def reproduce(
     only: Annotated[list[str] | None, typer.Option(help="For table1: a data set.")] = None,
     seed: Seed = 40_000,
 ) -> None:
-    """Run one of the input-convex GNN paper's experiments."""
+    """Run one of the published experiments that this library builds on."""
     from convexgraph.reproduce import EXPERIMENTS
     from convexgraph.reproduce.classification import table1
 
@@ -185,8 +189,10 @@ def reproduce(
 @app.command()
 def train(
     plant: Annotated[
-        Literal["heat", "joule", "radiating", "heat-grnn"],
-        typer.Argument(help="The plant to model; heat-grnn has no convexity constraint."),
+        Literal["heat", "joule", "radiating", "heat-grnn", "qp"],
+        typer.Argument(
+            help="The plant to model; heat-grnn has no constraint, and qp is the solver."
+        ),
     ] = "heat",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The model; PLANT.safetensors by default.")
@@ -197,8 +203,13 @@ def train(
     seed: Seed = 0,
     force: Force = False,
 ) -> None:
-    """Train a model. The defaults make the shipped one. Run it again to resume after a break."""
+    """Train a model. The defaults make the shipped one. A plant's resumes after a break."""
     _check_new(output := output or Path(f"{plant}.safetensors"), force)
+    if plant == "qp":
+        solver, error = qp.train_solver(steps or qp.STEPS, seed)
+        save(solver, output)
+        print(f"Validation error: {error:.1e}\nModel: {output}")
+        return
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     result = recipes.train(plant, steps=steps, seed=seed, checkpoint=checkpoint)
     save(result.model, output)
@@ -211,6 +222,8 @@ def _layer(model: str, goal: str, effort: float | None) -> MPCLayer:
     if model not in PRETRAINED and not Path(model).exists():
         raise FileNotFoundError(f"{model} is neither a file nor one of {', '.join(PRETRAINED)}")
     network = pretrained(model) if model in PRETRAINED else load(model)
+    if not isinstance(network, ICGRNN):
+        raise ValueError(f"{model} is a solver: name the model of a plant")
     term, usual = (Tracking(), 2.5e-8) if goal == "tracking" else (Shortfall(), 1e-3)
     cost = term + Effort(usual if effort is None else effort)
     return MPCLayer(network.requires_grad_(False), cost, horizon=HORIZON)

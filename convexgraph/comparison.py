@@ -19,6 +19,7 @@ DEFAULT_SOLVERS: dict[str, dict[str, Any]] = {
     "newton": {"solver": "newton", "gradient": "kkt"},
     "cone": {"solver": "cone", "gradient": "cone"},
     "adam": {"solver": "adam"},
+    "learned": {"solver": "learned"},
 }
 # A first call may compile or import, so all but long approximate solves are timed again.
 _SHORT = 2.0

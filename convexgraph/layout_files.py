@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from convexgraph.data import Layout
-from convexgraph.storage import PathLike, write_whole
+from convexgraph.files import PathLike, write_whole
 
 _COLUMNS = ("kind", "x", "y")
 _KINDS = {"sensor": 0, "actuator": 1, "heater": 1}

@@ -62,7 +62,7 @@ class MPCLayer(nn.Module):
         ceiling: the greatest value of each reading.
         budget: the greatest sum of the controls in a step, `(..., horizon, 1)`.
         rate: the greatest change of each control in a step, from the last one of the history on.
-        solver: `"newton"`, `"cone"`, `"adam"`, or a `Newton`, `Cone` or `Adam` with settings.
+        solver: `"newton"`, `"cone"`, `"adam"`, `"learned"`, or such an object with settings.
         gradient: `"cone"`, the adjoint of a CvxpyLayer; `"kkt"`, a native linear solve; or
             `"backprop"`, through the iterations of an approximate solver.
         polish: let Newton's method finish an approximate solve, which gives it a true gradient.

@@ -90,10 +90,14 @@ class OpaquePiece:
     def unit_rows(self, chosen: Tensor) -> Tensor:
         return self._controls.new_empty(*chosen.shape, self._controls.shape[1])
 
+    def jacobian(self) -> Tensor:
+        with recording():
+            return dense_jacobian(self._states, self._controls)
+
     def derivatives(self, readings: Tensor, inputs: Tensor | None) -> tuple[Tensor, Tensor | None]:
         with recording():
             hessian = dense_hessian(self._states * readings.clone(), self._controls)
-            return dense_jacobian(self._states, self._controls), hessian
+        return self.jacobian(), hessian
 
 
 Dynamics = Network | Opaque

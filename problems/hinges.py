@@ -112,9 +112,8 @@ class Hinges:
 
     def write_rows(self, jacobian: Tensor, out: Tensor) -> None:
         """Write ∂c/∂variables into `out`, given ∂readings/∂variables."""
-        for block, part in self.split(out):
-            if block.sign:
-                torch.mul(jacobian, block.sign, out=part)
+        for index, block in enumerate(block for block in self.blocks if block.sign):
+            out[:, index * block.rows : (index + 1) * block.rows].copy_(jacobian).mul_(block.sign)
         out[:, len(self) - self.matrix.shape[-2] :] = self.matrix
 
     def map(self, function: TensorMap) -> "Hinges":

@@ -32,12 +32,20 @@ class Linearisation(Rows):
     coupling: Tensor | None
 
     @classmethod
-    def of(cls, problem: ControlProblem, point: Point, piece: Derivatives) -> "Linearisation":
-        """Differentiate `piece`, in its own dtype, with the multipliers of `point`."""
+    def of(
+        cls, problem: ControlProblem, point: Point, piece: Derivatives, *, bent: bool = True
+    ) -> "Linearisation":
+        """Differentiate `piece`, in its own dtype, with the multipliers of `point`.
+
+        Args:
+            bent: include the curvature of the dynamics. Without it, this is Gauss-Newton.
+        """
         smooth, force = problem.smooth, point.states
         if problem.dynamics.curved:
             force = problem.slopes(point.states, point.variables, point.hinges)[0]
-        jacobian, bending = piece.derivatives(force, point.held)
+        jacobian, bending = (
+            piece.derivatives(force, point.held) if bent else (piece.jacobian(), None)
+        )
         jacobian, tracked = jacobian.double(), None
         if smooth.tracking:
             weights = smooth.tracking.curvature

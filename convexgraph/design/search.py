@@ -13,10 +13,10 @@ from convexgraph.checks import check_count, check_positive
 from convexgraph.data import Layout
 from convexgraph.design.objective import Loss, Objective, Past
 from convexgraph.design.variables import Move, Variables
+from convexgraph.files import PathLike, check_writable
 from convexgraph.layers import MPCLayer, Plan, SolveError
 from convexgraph.layout_files import save_layout
 from convexgraph.progress import progress_bar
-from convexgraph.storage import PathLike, check_writable
 
 _BETAS = (0.8, 0.99)
 

@@ -142,7 +142,9 @@ def largest(topology: Topology, x: Tensor) -> Tensor:
     flat, (_, columns, starts) = x.movedim(-2, 0).flatten(1).contiguous(), topology.rows()
     tops, _, degrees, winners = torch.embedding_bag(flat.detach(), columns, starts, False, _MAX)
     if flat.requires_grad:
-        tops = flat.gather(0, winners)
+        # Several times faster than `gather` along the first axis.
+        places = torch.arange(flat.shape[1], device=x.device).add(winners, alpha=flat.shape[1])
+        tops = flat.view(-1).index_select(0, places.view(-1)).view(places.shape)
         tops = tops if degrees.all() else tops.masked_fill((degrees == 0).unsqueeze(1), 0.0)
     return tops.view(len(tops), *x.shape[:-2], x.shape[-1]).movedim(0, -2)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from convexgraph.reproduce import constraints, control, design, prediction
+from convexgraph.reproduce import constraints, control, design, prediction, unrolled
 from convexgraph.reproduce.cases import Report
 
 EXPERIMENTS: dict[str, Callable[[bool, int], Report]] = {
@@ -13,4 +13,5 @@ EXPERIMENTS: dict[str, Callable[[bool, int], Report]] = {
     "figure4": design.figure4,
     "figure5": design.figure5,
     "section5": constraints.section5,
+    "unrolled": unrolled.unrolled,
 }

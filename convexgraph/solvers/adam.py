@@ -9,7 +9,7 @@ from torch import Tensor
 from convexgraph.checks import check_count, check_positive
 from convexgraph.problems.control import ControlProblem
 from convexgraph.solvers.slopes import cost_and_slope
-from convexgraph.solvers.solution import Solution
+from convexgraph.solvers.solution import Solution, refuse_hard_limits
 
 _LEAST_LR = 1e-4
 _PATIENCE = 5
@@ -38,11 +38,7 @@ class Adam:
         return Solution.approximate(problem, self.unroll(problem, start), self.steps)
 
     def unroll(self, problem: ControlProblem, start: Tensor | None) -> Tensor:
-        if limits := dict.fromkeys(b.name for b in problem.hinges.blocks if b.kind == "hard"):
-            raise ValueError(
-                f"Adam projects onto the bounds alone, and cannot keep {' or '.join(limits)}: "
-                'use solver="newton", or cost terms such as Shortfall and Excess'
-            )
+        refuse_hard_limits("Adam", problem)
         scale, lower, upper = map(problem.controls, (problem.scale, problem.lower, problem.upper))
         controls = problem.centre if start is None else start
         measure = cost_and_slope(problem)

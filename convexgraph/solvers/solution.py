@@ -128,3 +128,12 @@ class Unrolled(Solver, Protocol):
     def unroll(self, problem: ControlProblem, start: Tensor | None) -> Tensor:
         """The controls that `solve` ends at. In grad mode they carry the iterations' graph."""
         ...
+
+
+def refuse_hard_limits(solver: str, problem: ControlProblem) -> None:
+    """An approximate plan would break them, with nothing to show for it."""
+    if limits := dict.fromkeys(b.name for b in problem.hinges.blocks if b.kind == "hard"):
+        raise ValueError(
+            f"{solver} projects onto the bounds alone, and cannot keep {' or '.join(limits)}: "
+            'use solver="newton", or cost terms such as Shortfall and Excess'
+        )

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from convexgraph.data import Recording
+from convexgraph.files import PathLike, read_tensors, write_tensors
 from convexgraph.nn.learned import Learned
-from convexgraph.storage import PathLike, read_tensors, write_tensors
 from convexgraph.training.windows import graph_rule
 
 _KIND = "training checkpoint"

@@ -11,10 +11,10 @@ import torch
 
 from convexgraph.checks import check_count, check_positive
 from convexgraph.data import Recording
+from convexgraph.files import PathLike, check_writable
 from convexgraph.nn import project
 from convexgraph.nn.learned import Learned
 from convexgraph.progress import progress_bar
-from convexgraph.storage import PathLike, check_writable
 from convexgraph.training.checkpoint import TrainingState, fingerprint
 from convexgraph.training.windows import group_runs, hold_out, prediction_error, random_errors
 

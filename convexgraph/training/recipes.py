@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from convexgraph.data import Layout, Recording
+from convexgraph.files import PathLike
 from convexgraph.nn import ICGRNN
 from convexgraph.plants import Heat, Joule, Plate, Radiating, excite
-from convexgraph.storage import PathLike
 from convexgraph.training.loop import FitResult, fit
 
 _RUN_STEPS = 100

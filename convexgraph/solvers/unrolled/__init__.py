@@ -1,0 +1,1 @@
+"""Learned primal-dual solvers of quadratic programs, and what they are measured against."""
