@@ -59,7 +59,7 @@ def _errors(model: cg.ICGRNN, case: Case) -> Tensor:
     def losses(gradient: str = "kkt") -> tuple[Tensor, Tensor]:
         plan = case.layer(model, gradient=gradient)(*case.arguments)
         units = Units(model.condition(case.layout, case.past), len(case.reference))
-        parts = [units.evaluate(plan.controls.flatten())[1], plan.duals.lower, plan.duals.upper]
+        parts = [units.evaluate(plan.controls.flatten())[1], plan.controls, 50 - plan.controls]
         if case.goal == "Shortfall":
             parts.append(plan.states - case.reference)
         values = torch.cat([part.flatten() for part in parts])

@@ -18,7 +18,7 @@ from convexgraph.solvers.unrolled.program import Program
 from convexgraph.solvers.unrolled.solver import QPSolver
 
 _LENGTHS = (1.0, 0.3, 0.1)
-# The first step's curvature is at least this share of what would stop it within the controls' range.
+# The first step's least curvature, as a share of what would stop it within the controls' range.
 _DAMPING = 1e-2
 
 

@@ -10,6 +10,7 @@ from convexgraph.solvers.unrolled.program import Iterate, Program
 
 # About the norm of S at the training size. It is fixed, since the poster does not equilibrate.
 _NORM = 4.0
+_LEAK = 0.05
 
 
 def shift_operator(program: Program) -> Tensor:
@@ -64,7 +65,9 @@ class PrimalDual(nn.Module):
         path = [Iterate(self.minimise(program, shift, duals)[-1], duals)]
         for layer in self.dual:
             move = layer(shift, node_features(program, path[-1]))
-            duals = (duals + move[:, program.q.shape[1] :]).relu()
+            moved = duals + move[:, program.q.shape[1] :]
+            # A little gradient passes the projection, or a layer that falls silent would stay so.
+            duals = moved.relu() + _LEAK * (moved - moved.detach()) * (moved < 0)
             path.append(Iterate(self.minimise(program, shift, duals)[-1], duals))
         return path
 
