@@ -96,6 +96,10 @@ def test_programs_without_one_optimum_are_not_called_solved(solver):
     ]
     with pytest.raises(cg.SolveError, match="bounded"):
         solver(0 * one, one[0], one, one[0], polish=True)
+    with pytest.raises(cg.SolveError, match="bounded"):
+        solver(torch.ones(2, 2).double(), rows[:, 0], torch.zeros(1, 2), one[0], polish=True)
+    with pytest.raises(cg.SolveError, match="feasible"):
+        solver(one, 1e16 * one[0], rows, limits[1], polish=True)
     with pytest.raises(ValueError, match="negative eigenvalue"):
         solver(-one, one[0], rows, limits[0], polish=True)
     q = torch.zeros(1, dtype=torch.float64, requires_grad=True)

@@ -13,6 +13,7 @@ from convexgraph.solvers.qp import solve_local
 from convexgraph.solvers.unrolled.program import Iterate, Program
 
 TOLERANCE = 1e-10
+_ROUNDING_SHARE = 1e-4
 _ROUNDS = 12
 # P may be singular, so each round pulls towards the last point by this much.
 _PULL = 1e-9
@@ -22,13 +23,15 @@ _FAR = 1e10
 
 def residual(program: Program, point: Iterate) -> Tensor:
     """The largest KKT residual of an equilibrated program, relative to the size of its terms."""
-    x, duals = point.x.abs(), point.duals
-    forces = (
-        left_product(x, program.P.abs()) + program.q.abs() + left_product(duals, program.A.abs())
-    )
+    x, duals, q = point.x.abs(), point.duals, program.q.abs()
+    # Terms that cancel count only for their rounding, or a point far enough out would always pass.
+    terms = left_product(x, program.P.abs()) + left_product(duals, program.A.abs())
+    forces = q + left_product(point.x, program.P).abs() + _ROUNDING_SHARE * terms
     gradient = program.gradient(*point).abs().amax(1) / forces.amax(1).clamp_min(1e-300)
-    # Each row is judged by its own terms, so large multipliers cannot hide a broken one.
-    sizes = x.amax(1, keepdim=True) + program.q.abs().amax(1, keepdim=True) + program.b.abs()
+    # At x = 0 and b = 0 a row has no size of its own. A steep cost must not hide a broken one.
+    usual, levels = q.amax(1, True), torch.cat([program.b.abs(), 0 * q], dim=1).amax(1, True)
+    usual = usual.minimum(levels).where(levels > 0, usual)
+    sizes = x.amax(1, keepdim=True) + program.b.abs() + _ROUNDING_SHARE * usual
     excess = program.excess(point.x) / sizes.clamp_min(1e-300)
     excess = excess.abs().where(duals > 0, excess.relu())
     return torch.cat([gradient.unsqueeze(1), excess], dim=1).amax(1)
@@ -48,7 +51,7 @@ def finish(program: Program, guess: Iterate) -> Iterate:
         known = torch.cat([duals[rows], 0 * here], dim=1)
         step, found = solve_local(LocalProblem(part.P, pull, gradient, *parts), known, False)
         x[rows], duals[rows] = here + step, found[:, : caps.shape[1]].relu()
-        rows = rows[~(residual(part, Iterate(x[rows], duals[rows])) <= TOLERANCE / 100)]
+        rows = rows[~(residual(part, Iterate(x[rows], duals[rows])) <= TOLERANCE / 10)]
         if not len(rows):
             break
     return Iterate(x, duals)

@@ -10,7 +10,6 @@ from convexgraph.solvers.unrolled.program import Iterate, Program
 
 # About the norm of S at the training size. It is fixed, since the poster does not equilibrate.
 _NORM = 4.0
-_LEAK = 0.05
 
 
 def shift_operator(program: Program) -> Tensor:
@@ -65,9 +64,7 @@ class PrimalDual(nn.Module):
         path = [Iterate(self.minimise(program, shift, duals)[-1], duals)]
         for layer in self.dual:
             move = layer(shift, node_features(program, path[-1]))
-            moved = duals + move[:, program.q.shape[1] :]
-            # A little gradient passes the projection, or a layer that falls silent would stay so.
-            duals = moved.relu() + _LEAK * (moved - moved.detach()) * (moved < 0)
+            duals = (duals + move[:, program.q.shape[1] :]).relu()
             path.append(Iterate(self.minimise(program, shift, duals)[-1], duals))
         return path
 
