@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -90,9 +91,9 @@ def compare(
     leaf = past.states if layout is None else layout.actuators
     leaf.requires_grad_(gradients)
 
-    def solve(layer: MPCLayer, start: Plan | None = None, **options: Any) -> Plan:
+    def solve(layer: MPCLayer, start: Plan | None = None) -> Plan:
         with torch.set_grad_enabled(gradients):
-            return layer(layout, past, reference, **changes | {"warm_start": start, **options})
+            return layer(layout, past, reference, **changes | {"warm_start": start})
 
     def slope(plan: Plan) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
@@ -116,12 +117,16 @@ def compare(
                 finished if finished.ok and not (best.ok and best.cost <= finished.cost) else best
             )
     least = best.cost.item() if best.ok else math.nan
+
+    @cache
+    def true_slope(gradient: str) -> Tensor:
+        return slope(solve(exact.using(gradient=gradient), best))
+
     for name, outcome in outcomes.items():
         error, note = math.nan, outcome.note
         if (found := slopes[name]) is not None and best.ok:
-            other = exact.using(gradient="cone" if outcome.gradient == "kkt" else "kkt")
             try:
-                true = slope(solve(other, best))
+                true = true_slope("cone" if outcome.gradient == "kkt" else "kkt")
                 error = float((found - true).norm() / true.norm()) if (found != true).any() else 0.0
             except SolveError as refusal:
                 note = str(refusal)

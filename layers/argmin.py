@@ -14,6 +14,7 @@ from convexgraph.nn import Circuit, ConvexModule, Curvature, Model, Rollout, Sig
 from convexgraph.nn.signals import curvature_of
 from convexgraph.problems.assembly import MAX_SIZE
 from convexgraph.problems.costs import Cost, Effort, Price, Total
+from convexgraph.problems.limits import bound_pair
 from convexgraph.solvers import Solver
 
 
@@ -70,10 +71,10 @@ class ArgminLayer(nn.Module):
         for size in shape:
             check_count("each size in shape", size)
         self.network, self.shape = network, shape
-        self.lower, self.upper = _pair(bounds)
+        self.lower, self.upper = bound_pair(bounds)
         self._settings: dict[str, Any] = {"solver": solver, "gradient": gradient}
         self._settings |= {"polish": polish, "on_failure": on_failure}
-        MPCLayer(Model(), **self._settings)
+        MPCLayer(Model(), **self._settings)  # refuses bad settings now, not at the first call
 
     def forward(
         self,
@@ -93,7 +94,7 @@ class ArgminLayer(nn.Module):
             pull: not negative. Without it or finite bounds, there may be no minimum.
         """
         start = warm_start.x if isinstance(warm_start, Minimum) else warm_start
-        lower, upper = (self.lower, self.upper) if bounds is None else _pair(bounds)
+        lower, upper = (self.lower, self.upper) if bounds is None else bound_pair(bounds)
         given = [*conditions, *named.values(), weights, price, pull, target]
         floats = [t for t in given if isinstance(t, Tensor) and t.is_floating_point()]
         like = next(self.network.parameters(), floats[0] if floats else torch.empty(0))
@@ -133,12 +134,6 @@ class ArgminLayer(nn.Module):
             plan.gap,
             plan.iterations,
         )
-
-
-def _pair(bounds: Any) -> Any:
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise TypeError(f"bounds must be a pair (lower, upper), not {bounds!r:.60}")
-    return bounds
 
 
 class _Static(Model):

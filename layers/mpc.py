@@ -18,7 +18,6 @@ from convexgraph.layers.plan import (
     describe_rows,
     flat_duals,
     row_names,
-    statuses,
 )
 from convexgraph.layers.trace import Trace
 from convexgraph.problems.analysis import Analysis, analyse
@@ -32,6 +31,7 @@ from convexgraph.problems.journal import Journal
 from convexgraph.problems.limits import ROW_LIMITS, Limits, read_limits
 from convexgraph.problems.point import Point
 from convexgraph.solvers import SOLVERS, Newton, Polished, Solution, Solver, Status, Unrolled
+from convexgraph.solvers.solution import statuses
 
 if TYPE_CHECKING:
     from convexgraph.problems.export.program import Program

@@ -90,11 +90,6 @@ def flat_duals(problem: ControlProblem, point: Point) -> list[Tensor]:
     return list(found.values())
 
 
-def statuses(codes: Tensor, batch: torch.Size) -> Any:
-    """Status codes as a `Status`, or as an array of them with the shape `batch`."""
-    return np.array(list(Status), dtype=object)[codes.cpu().numpy()].reshape(batch)[()]
-
-
 def describe_rows(solution: Solution, failed: Tensor, names: list[str]) -> str:
     """Name the first failed row, and say what happened to it."""
     row, others = int(failed.nonzero()[0]), int(failed.sum()) - 1

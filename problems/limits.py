@@ -17,13 +17,20 @@ def read_limits(bounds: Any, **others: Any) -> Limits:
     """Check the limits that are not None. In the pair `bounds`, None stands for no bound."""
     limits = {name: quantity(name, value) for name, value in others.items() if value is not None}
     if bounds is not None:
-        if not isinstance(bounds, Sequence) or len(bounds) != 2:
-            raise TypeError(f"bounds must be a pair (lower, upper), not {bounds!r:.60}")
-        for name, bound, default in zip(("lower", "upper"), bounds, (-1, 1), strict=True):
+        for name, bound, default in zip(
+            ("lower", "upper"), bound_pair(bounds), (-1, 1), strict=True
+        ):
             limits[name] = default * torch.inf if bound is None else quantity(title(name), bound)
     numbers = {name: value for name, value in limits.items() if isinstance(value, float)}
     check_limits({name: torch.tensor(v, dtype=torch.float64) for name, v in numbers.items()})
     return limits
+
+
+def bound_pair(bounds: Any) -> Sequence[Any]:
+    """Require `(lower, upper)`."""
+    if not isinstance(bounds, Sequence) or len(bounds) != 2:
+        raise TypeError(f"bounds must be a pair (lower, upper), not {bounds!r:.60}")
+    return bounds
 
 
 def check_limits(limits: dict[str, Tensor]) -> None:

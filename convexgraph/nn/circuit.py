@@ -50,12 +50,6 @@ class Circuit:
             raise ValueError("an input that is also the output must be the last input")
         return cls(tuple((signal.nodes, signal.channels) for signal in slots), tuple(operations))
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        """The output, for inputs `(..., nodes, channels)` whose batch axes broadcast."""
-        batches = {f"input {slot}": x.shape[:-2] for slot, x in enumerate(inputs)}
-        batch = broadcast_batches(batches | {"the network": self.batch_shape})
-        return self.run([x.expand(*batch, -1, -1) for x in inputs])[-1]
-
     @property
     def batch_shape(self) -> torch.Size:
         batches: dict[str, torch.Size] = {}

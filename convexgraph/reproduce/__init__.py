@@ -1,4 +1,4 @@
-"""The experiments of the input-convex GNN paper. Each takes `quick` and a seed."""
+"""The experiments of the paper and the poster. Each takes `quick` and a seed."""
 
 from collections.abc import Callable
 

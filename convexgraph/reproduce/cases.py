@@ -19,9 +19,9 @@ from convexgraph.training.recipes import RECIPES
 
 HORIZON, BOUNDS = 10, (0.0, 50.0)
 TRACKING, LEAST_INPUT = GOALS = ("tracking", "input minimisation")
-TRUE, ICGRNN, GRNN = "true plant", "ICGRNN", "GRNN"
+TRUE, ICGRNN, GRNN = MODELS = ("true plant", "ICGRNN", "GRNN")
 COLOURS = {TRUE: "0.35", ICGRNN: "C0", GRNN: "C3"}
-_LEVEL = 0.2
+_LEVEL, _NODES = 0.2, (20, 80)
 
 
 class Report(NamedTuple):
@@ -78,13 +78,12 @@ def draw_case(
     steps: int = 0,
     *,
     name: str = "heat",
-    sensors: tuple[int, int] = (20, 80),
-    heaters: tuple[int, int] = (20, 80),
+    heaters: tuple[int, int] = _NODES,
     moved: bool = False,
 ) -> Case:
     """Tracking follows the plant under ramps, from this layout or, if `moved`, other heaters."""
     generator = torch.Generator().manual_seed(seed)
-    n, m = (int(torch.randint(a, b + 1, (), generator=generator)) for a, b in (sensors, heaters))
+    n, m = (int(torch.randint(a, b + 1, (), generator=generator)) for a, b in (_NODES, heaters))
     layout, other = (Layout.random(n, m, generator=generator, dtype=torch.float64) for _ in "ab")
     controls = excite(1, steps + HORIZON, m, BOUNDS, signal="ramped", generator=generator)[0]
     source = Layout(layout.sensors, other.actuators) if moved else layout

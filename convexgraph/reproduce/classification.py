@@ -17,6 +17,7 @@ from convexgraph import nn
 from convexgraph.checks import check_choice
 from convexgraph.progress import progress_bar
 from convexgraph.reproduce.cases import Report
+from convexgraph.seeding import seeded
 
 # The paper's accuracy without and with the constraint.
 PAPER = {
@@ -94,8 +95,7 @@ def runs(name: str, data: Path, quick: bool, seed: int) -> Iterator[tuple[Scores
     epochs, count = (epochs // 10, 2) if quick else (epochs, count)
 
     def run(index: int, convex: bool) -> Scores:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed + index)
+        with seeded(seed + index):
             if name in _CITATIONS:
                 return _classify_nodes(citations, convex, epochs)
             turn = index % _FOLDS

@@ -8,6 +8,7 @@ from convexgraph.nn.blocks import Constraint
 from convexgraph.plants import Heat
 from convexgraph.progress import progress_bar
 from convexgraph.reproduce.cases import Report, spread
+from convexgraph.seeding import seeded
 from convexgraph.training import fit, prediction_error
 from convexgraph.training.recipes import simulate
 
@@ -29,8 +30,7 @@ def section5(quick: bool, seed: int) -> Report:
         for colour, kind in enumerate(_KINDS):
             errors = []
             for run in range(runs):
-                with torch.random.fork_rng(devices=[]):
-                    torch.default_generator.manual_seed(seed + run)
+                with seeded(seed + run):
                     model = ICGRNN(constraint=kind)
                 result = fit(
                     model,

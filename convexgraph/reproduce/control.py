@@ -9,10 +9,9 @@ from matplotlib.figure import Figure
 from convexgraph.control import Episode, closed_loop
 from convexgraph.progress import progress_bar
 from convexgraph.reproduce import cases
-from convexgraph.reproduce.cases import GOALS, GRNN, ICGRNN, TRACKING, TRUE, Case, Report
+from convexgraph.reproduce.cases import GOALS, MODELS, TRACKING, TRUE, Case, Report
 from convexgraph.solvers import Adam
 
-_MODELS = (TRUE, ICGRNN, GRNN)
 # Steps and first learning rate, as in the paper.
 _PAPER_ADAM = dict(zip(GOALS, ((3000, 0.005), (1000, 0.001)), strict=True))
 
@@ -46,7 +45,7 @@ def figure3(quick: bool, seed: int) -> Report:
     axes, rows = figure.subplots(2, 3, sharex=True, sharey="row"), []
     steps, reference = range(1, case.steps + 1), case.reference[: case.steps]
     shown = reference.mean(0).argsort(descending=True)[:: case.layout.n_sensors // 4][:4]
-    for model, readings, controls in zip(_MODELS, *axes, strict=True):
+    for model, readings, controls in zip(MODELS, *axes, strict=True):
         episode = run(case, model)
         readings.plot(steps, episode.states[:, shown], color="C0", linewidth=2.5)
         readings.plot(steps, reference[:, shown], color="black", linestyle="--", linewidth=1)
@@ -64,8 +63,8 @@ def figure3(quick: bool, seed: int) -> Report:
 
 def table2(quick: bool, seed: int) -> Report:
     """Both goals under Newton's method, with the offset correction and without."""
-    columns: dict[str, Any] = {name: (name, {}) for name in _MODELS}
-    columns |= {f"{name}, uncorrected": (name, {"correction": 0.0}) for name in _MODELS[1:]}
+    columns: dict[str, Any] = {name: (name, {}) for name in MODELS}
+    columns |= {f"{name}, uncorrected": (name, {"correction": 0.0}) for name in MODELS[1:]}
     return _table(dict.fromkeys(GOALS, columns), seed, *((2, 4) if quick else (10, 40)))
 
 
@@ -77,7 +76,7 @@ def table2_adam(quick: bool, seed: int) -> Report:
         columns[goal] = {TRUE: (TRUE, {})} | {
             f"{name}, {title}": (name, {"solver": solver, "correction": 0.0})
             for title, solver in solvers.items()
-            for name in _MODELS[1:]
+            for name in MODELS[1:]
         }
     return _table(columns, seed, *((1, 2) if quick else (5, 8)))
 

@@ -9,9 +9,7 @@ from convexgraph.design import Design, optimize_design
 from convexgraph.plots import draw_paths
 from convexgraph.progress import progress_bar
 from convexgraph.reproduce import cases
-from convexgraph.reproduce.cases import GOALS, GRNN, ICGRNN, LEAST_INPUT, TRUE, Case, Report
-
-_MODELS = (TRUE, ICGRNN, GRNN)
+from convexgraph.reproduce.cases import GOALS, LEAST_INPUT, MODELS, TRUE, Case, Report
 
 
 def _draw(goal: str, seed: int) -> Case:
@@ -43,7 +41,7 @@ def figure4(quick: bool, seed: int) -> Report:
     """Input minimisation from one start."""
     case, figure, rows = _draw(LEAST_INPUT, seed), Figure((12, 4.6), layout="constrained"), []
     before = _score(case, case.layout)
-    for model, axes in zip(_MODELS, figure.subplots(1, 3), strict=True):
+    for model, axes in zip(MODELS, figure.subplots(1, 3), strict=True):
         design = _design(case, model, 5 if quick else 100)
         after = _score(case, design.layout)
         draw_paths(axes, design)
@@ -58,11 +56,11 @@ def figure5(quick: bool, seed: int) -> Report:
     """Both goals from several starts: each model's share of the true-plant designer's gain."""
     layouts, steps = (1, 5) if quick else (10, 100)
     figure, rows = Figure(figsize=(11, 3.8), layout="constrained"), []
-    with progress_bar("designing", layouts * len(GOALS) * len(_MODELS), shown=True) as advance:
+    with progress_bar("designing", layouts * len(GOALS) * len(MODELS), shown=True) as advance:
         for goal, axes in zip(GOALS, figure.subplots(1, 2), strict=True):
             drawn, gains = [_draw(goal, seed + index) for index in range(layouts)], {}
             before = np.array([_score(case, case.layout) for case in drawn])
-            for place, model in enumerate(_MODELS):
+            for place, model in enumerate(MODELS):
                 designs = []
                 for case in drawn:
                     designs.append(_design(case, model, steps))

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,6 +68,11 @@ _EXPLANATIONS = {
         "pass another warm_start"
     ),
 }
+
+
+def statuses(codes: Tensor, batch: torch.Size) -> Any:
+    """Status codes as a `Status`, or as an array of them with the shape `batch`."""
+    return np.array(list(Status), dtype=object)[codes.cpu().numpy()].reshape(batch)[()]
 
 
 @dataclass(frozen=True, eq=False)

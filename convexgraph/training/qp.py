@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from convexgraph.progress import progress_bar
+from convexgraph.seeding import seeded
 from convexgraph.solvers.unrolled.exact import TOLERANCE, finish, residual
 from convexgraph.solvers.unrolled.poster import PlainNetwork, PrimalDual, shift_operator
 from convexgraph.solvers.unrolled.program import Program, relative_error
@@ -38,8 +39,7 @@ def train_solver(steps: int = STEPS, seed: int = 0) -> tuple[QPSolver, float]:
     program, optimum = solved(min(4096, 64 + steps), TRAINING_SIZE, seed)
     scaled, units = program.equilibrated()
     scaled, optimum = scaled.to(torch.float32), (optimum / units.x).float()
-    with torch.random.fork_rng(devices=[]), progress_bar("training", steps, shown=True) as advance:
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed), progress_bar("training", steps, shown=True) as advance:
         solver = QPSolver()
         optimizer = _Descent(solver.parameters(), 3e-3, steps)
         for _ in range(steps):
@@ -62,8 +62,7 @@ def train_poster(steps: int, seed: int, *, constrained: bool) -> PrimalDual:
 
     The primal network sees the multipliers that the dual network has just passed through.
     """
-    with torch.random.fork_rng(devices=[]), progress_bar("training", steps, shown=True) as advance:
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed), progress_bar("training", steps, shown=True) as advance:
         model = PrimalDual()
         primal = _Descent(model.primal.parameters(), 1e-2, steps * _PRIMAL_STEPS)
         dual = _Descent(model.dual.parameters(), 3e-3, steps)
@@ -103,8 +102,7 @@ def train_plain(steps: int, seed: int) -> PlainNetwork:
     """Supervised, on exact optima."""
     program, optimum = solved(min(2048, 16 + steps), TRAINING_SIZE, seed)
     program, optimum = program.to(torch.float32), optimum.float()
-    with torch.random.fork_rng(devices=[]), progress_bar("training", steps, shown=True) as advance:
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed), progress_bar("training", steps, shown=True) as advance:
         model = PlainNetwork()
         optimizer = _Descent(model.parameters(), 5e-3, steps)
         for _ in range(steps):

@@ -9,6 +9,7 @@ from convexgraph.data import Layout, Recording
 from convexgraph.files import PathLike
 from convexgraph.nn import ICGRNN
 from convexgraph.plants import Heat, Joule, Plate, Radiating, excite
+from convexgraph.seeding import seeded
 from convexgraph.training.loop import FitResult, fit
 
 _RUN_STEPS = 100
@@ -61,8 +62,7 @@ def train(
     generator = torch.Generator().manual_seed(seed)
     validation = simulate(recipe.plant, 20, 4, generator)
     data = simulate(recipe.plant, min(400, 4 + steps // 10), 16, generator)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         model = ICGRNN(**recipe.model)
     return fit(
         model,

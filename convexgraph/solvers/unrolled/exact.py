@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import left_product, right_product
+from convexgraph.problems.batched import left_product
 from convexgraph.problems.definite import is_definite
 from convexgraph.problems.errors import NotUniqueError
 from convexgraph.problems.local import LocalProblem
@@ -60,10 +60,7 @@ def finish(program: Program, guess: Iterate) -> Iterate:
 def with_gradient(program: Program, optimum: Iterate) -> Iterate:
     """The optimum as a function of the program's tensors, by the implicit function theorem."""
     active = optimum.duals > 0
-    conditions = [
-        program.gradient(*optimum),
-        (right_product(program.A, optimum.x) - program.b) * active,
-    ]
+    conditions = [program.gradient(*optimum), program.excess(optimum.x) * active]
     rows = (program.A * active.unsqueeze(2)).detach()
     both = _Implicit.apply(
         torch.cat(optimum, 1), program.P.detach(), rows, torch.cat(conditions, 1)

@@ -39,11 +39,11 @@ Chooser = Callable[[int, tuple[Tensor, ...], tuple[Tensor, ...], Tensor], Step]
 
 
 def iterate(
-    program: Program, start: Iterate, choose: Chooser, penalty: Tensor | float, depth: int = DEPTH
+    program: Program, start: Iterate, choose: Chooser, penalty: Tensor | float
 ) -> Iterator[Iterate]:
     """Each layer's point. A layer costs one product with each of P, A and A'."""
     (x, duals), (v, w), (g_last, d_last) = start, program.zeros(), program.zeros()
-    for layer in range(depth):
+    for layer in range(DEPTH):
         pushed = program.ascended(x, duals, penalty)
         g, d = program.gradient(x, pushed), pushed - duals
         step = choose(layer, (g, g_last, v), (d, d_last, w), pushed)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import Rows, diagonal, left_product, right_product
+from convexgraph.problems.batched import Rows, diagonal, left_product, positive, right_product
 
 _POWER_STEPS = 6
 
@@ -84,9 +84,7 @@ class Program(Rows):
 
     def equilibrated(self) -> tuple["Program", Iterate]:
         """The program with even rows and diagonal and |P| ≈ |A| ≈ 1, and the units of x and λ."""
-        curvature = diagonal(self.P).clamp_min(0)
-        largest = curvature.amax(1, keepdim=True)
-        columns = curvature.where(curvature > 0, largest.where(largest > 0, 1.0)).rsqrt()
+        columns = positive(diagonal(self.P), 1.0).rsqrt()
         hessian, rows = (
             self.P * (columns.unsqueeze(1) * columns.unsqueeze(2)),
             self.A * columns[:, None],

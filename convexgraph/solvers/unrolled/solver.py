@@ -4,7 +4,6 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,7 +18,7 @@ from convexgraph.checks import (
 from convexgraph.data import common_dtype
 from convexgraph.problems.definite import is_definite
 from convexgraph.problems.errors import SolveError
-from convexgraph.solvers.solution import Status
+from convexgraph.solvers.solution import Status, statuses
 from convexgraph.solvers.unrolled import exact
 from convexgraph.solvers.unrolled.network import StepNetwork
 from convexgraph.solvers.unrolled.program import Iterate, Program
@@ -117,8 +116,7 @@ class QPSolver(nn.Module):
             violation = nn.functional.pad(program.excess(x), (0, 1)).amax(1)
         fields = [part.view(*batch, *part.shape[1:]) for part in (x, duals)]
         fields += [part.to(dtype).view(batch) for part in (stationarity, violation, residual)]
-        statuses = np.array(list(Status), dtype=object)[status.cpu().numpy()].reshape(batch)[()]
-        return QPResult(*fields, statuses, ok.view(batch))  # type: ignore[call-arg]
+        return QPResult(*fields, statuses(status, batch), ok.view(batch))  # type: ignore[call-arg]
 
     def improve(self, program: Program, rounds: int, duals: Tensor | None = None) -> Iterate:
         """The best end of `rounds` runs on an equilibrated program, each from the best so far."""
