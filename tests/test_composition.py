@@ -169,3 +169,47 @@ def test_wrong_shapes_and_signs_are_named():
         layer(weights=-1.0)
     with pytest.raises(ValueError, match=r"target has shape \(2,\)"):
         layer(pull=1.0, target=torch.zeros(2))
+
+
+def test_graph_layers_follow_their_formulas():
+    x, context, edges = normal(5, 3), normal(5, 2, seed=1), normal(5, 5, seed=2).relu()
+    edges[0] = 0
+    gcn, gat = nn.PICGCN(3, 4, 2, slope=None), nn.PICGAT(3, 4, 2, heads=2, slope=None)
+    for parameter in [*gcn.double().parameters(), *gat.double().parameters()]:
+        parameter.data.normal_()
+    norm = (edges.sum(1, keepdim=True) * edges.sum(0)).sqrt()
+    expected = (edges / norm).nan_to_num() @ x @ gcn.linear.weight.T + gcn.linear.bias
+    torch.testing.assert_close(gcn(x, edges, context), expected + gcn.linear.context(context))
+
+    target, source = (context @ gat.scores.weight.T).T.chunk(2)
+    scores = torch.nn.functional.leaky_relu(target[:, :, None] + source[:, None, :], 0.2)
+    weights = edges * scores.exp()
+    heard = (weights / weights.sum(2, keepdim=True)).nan_to_num() @ x
+    expected = torch.cat([*(heard @ gat.linear.weight.view(2, 4, 3).mT)], dim=1) + gat.linear.bias
+    torch.testing.assert_close(gat(x, edges, context), expected)
+
+
+def test_what_would_not_be_convex_cannot_be_described():
+    x, first = nn.Signal(5, 2), nn.FICNN(2, [4], 3)
+    hidden = first.describe(x, DOUBLE)
+    with pytest.raises(ValueError, match="monotone=True"):
+        nn.FICNN(3, [4], 1).describe(hidden, DOUBLE)
+    with pytest.raises(ValueError, match="break convexity"):
+        hidden.mix(-torch.ones(5, 1, 5))
+    with pytest.raises(ValueError, match=r"within \[0, 1\]"):
+        x.rectify(torch.tensor([0.5, 1.5]))
+    allowed = nn.Sequential(first, nn.FICNN(3, [4], 1, monotone=True))
+    assert allowed.expression(cp.Variable((5, 2))).is_convex()
+
+
+def test_an_unconstrained_optimiser_cannot_break_convexity():
+    network = nn.FICNN(1, [8, 8], 1)
+    x = torch.linspace(-2, 2, 50)[:, None]
+    optimizer = torch.optim.Adam(network.parameters(), 0.1)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (network(x) - torch.sin(3 * x) - x.square()).square().mean().backward()
+        optimizer.step()
+    bends = network(x.double()).diff(n=2, dim=0)
+    assert bends.min() > -1e-5
+    assert bends.max() > 1e-2

@@ -55,6 +55,7 @@ NETWORKS = {
     "PICGRNN of GAT": recurrent(lambda: nn.PICGAT(3, 2, 2, monotone=True)),
 }
 every_network = pytest.mark.parametrize("name", NETWORKS)
+every_seed = pytest.mark.parametrize("seed", range(3))
 
 
 def conditions_of(network, order=None, weights=None):
@@ -85,11 +86,12 @@ def jensen_gap(network, conditions, shape):
 
 
 @every_network
-@pytest.mark.parametrize(("seed", "monotone"), [(0, False), (1, False), (2, True)])
+@every_seed
+@pytest.mark.parametrize("monotone", [False, True])
 def test_jensens_inequality(name, seed, monotone):
     gap = jensen_gap(*build(name, seed, monotone=monotone))
     assert gap.min() > -1e-10
-    assert gap.max() > 1e-3
+    assert gap.max() > 1e-2
 
 
 @every_network
@@ -109,8 +111,9 @@ def test_training_towards_a_concave_function_keeps_convexity(name, constraint):
 
 
 @every_network
-def test_monotone_networks_never_fall(name):
-    network, conditions, shape = build(name, monotone=True)
+@every_seed
+def test_monotone_networks_never_fall(name, seed):
+    network, conditions, shape = build(name, seed, monotone=True)
     x, rise = normal(2, 200, *shape)
     assert network.monotone
     assert (network(x + rise.relu(), *conditions) - network(x, *conditions)).min() > -1e-12
@@ -125,8 +128,9 @@ def test_permuting_the_nodes_permutes_the_output(name):
 
 
 @every_network
-def test_the_cvxpy_form_is_convex_and_has_the_same_value(name):
-    network, conditions, shape = build(name)
+@every_seed
+def test_the_cvxpy_form_is_convex_and_has_the_same_value(name, seed):
+    network, conditions, shape = build(name, seed)
     x = normal(*shape)
     variable = cp.Variable(x.flatten(1).shape, value=x.flatten(1).numpy())
     form = network.expression(variable, *conditions)
@@ -135,8 +139,9 @@ def test_the_cvxpy_form_is_convex_and_has_the_same_value(name):
 
 
 @every_network
-def test_tangents_and_adjoints_match_autograd(name):
-    network, conditions, shape = build(name)
+@every_seed
+def test_tangents_and_adjoints_match_autograd(name, seed):
+    network, conditions, shape = build(name, seed)
     x = normal(*shape).flatten(1)
     expected = torch.autograd.functional.jacobian(
         lambda x: network(x.view(shape), *conditions).flatten(1), x
