@@ -86,7 +86,7 @@ def compare(
     """
     gradients = gradients and not torch.is_inference_mode_enabled()
     layers = {name: _layer(mpc, setting) for name, setting in _named(solvers).items()}
-    past = History(past.states.detach().double(), past.controls.detach().double())
+    past = History(*(series.detach().double() for series in past.tensors().values()))
     layout = layout and layout.detached(torch.float64)
     leaf = past.states if layout is None else layout.actuators
     leaf.requires_grad_(gradients)

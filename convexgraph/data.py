@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -152,24 +153,27 @@ class History:
     Args:
         states: `(..., steps, n)`.
         controls: `(..., steps, m)`.
+        disturbances: known inputs that nobody chooses, such as weather, `(..., steps, d)`. Each
+            row acted together with that row of `controls`.
     """
 
     states: Tensor
     controls: Tensor
+    disturbances: Tensor | None = None
 
     def __post_init__(self) -> None:
-        for name in ("states", "controls"):
+        for name in ("states", "controls", "disturbances")[: 2 + (self.disturbances is not None)]:
             series = as_floating(f"history.{name}", getattr(self, name))
             if series.ndim < 2:
                 raise ValueError(
                     f"history.{name} has shape {tuple(series.shape)}: pass (..., steps, nodes)"
                 )
             object.__setattr__(self, name, series)
-        if self.states.shape[-2] != self.controls.shape[-2]:
-            raise ValueError(
-                f"history has {self.states.shape[-2]} steps of states but "
-                f"{self.controls.shape[-2]} of controls: pass the control that produced each state"
-            )
+            if series.shape[-2] != self.steps:
+                raise ValueError(
+                    f"history has {self.steps} steps of states but {series.shape[-2]} of {name}: "
+                    f"pass the {name[:-1]} that produced each state"
+                )
 
     @classmethod
     def rest(cls, layout: Layout, steps: int = 4) -> "History":
@@ -182,6 +186,8 @@ class History:
         """Stack the histories of `Layout.batch`'s layouts, cut to the shortest one's last steps."""
         _check_single("histories", histories, cls)
         steps = min(past.steps for past in histories)
+        if len({getattr(past.disturbances, "shape", ())[-1:] for past in histories}) > 1:
+            raise ValueError("histories differ in their number of disturbances: give all the same")
         columns = zip(*(past.tensors().values() for past in histories), strict=True)
         padded = (_pad([series[len(series) - steps :].T for series in c]) for c in columns)
         return cls(*((series * mask.unsqueeze(-1)).mT for series, mask in padded))
@@ -191,12 +197,17 @@ class History:
         return self.states.shape[-2]
 
     def tensors(self) -> dict[str, Tensor]:
-        """The two series, under the names that errors give them."""
-        return {"history.states": self.states, "history.controls": self.controls}
+        """The series, under the names that errors give them."""
+        return {f"history.{name}": t for name, t in vars(self).items() if t is not None}
 
-    def advance(self, states: Tensor, controls: Tensor) -> "History":
-        """Drop the oldest step and append one: `states` `(..., n)`, `controls` `(..., m)`."""
-        return History(_slide(self.states, states), _slide(self.controls, controls))
+    def advance(
+        self, states: Tensor, controls: Tensor, disturbances: Tensor | None = None
+    ) -> "History":
+        """Drop the oldest step and append one, of shapes `(..., n)`, `(..., m)` and `(..., d)`."""
+        if (disturbances is None) != (self.disturbances is None):
+            raise ValueError("pass disturbances to advance if, and only if, the history has them")
+        pairs = zip(self.tensors().values(), (states, controls, disturbances), strict=False)
+        return History(*(_slide(series, newest) for series, newest in pairs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,11 +249,13 @@ def check_history(layout: Layout | None, history: History) -> torch.Size:
         n, m = layout.n_sensors, layout.n_actuators
     check_series("history.states", history.states, n, "sensor")
     check_series("history.controls", history.controls, m, "actuator")
+    if history.disturbances is not None:
+        check_finite("history.disturbances", history.disturbances)
     return broadcast_batches({name: tensor.shape[:-2] for name, tensor in tensors.items()})
 
 
 def given_tensors(layout: Layout | None, history: History) -> dict[str, Tensor]:
-    """The positions and the two series, under the names that errors give them."""
+    """The positions and the series, under the names that errors give them."""
     return ({} if layout is None else layout.tensors()) | history.tensors()
 
 
@@ -272,7 +285,9 @@ def _pad(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return stacked, torch.stack([nodes < len(part) for part in parts])
 
 
-def _slide(series: Tensor, newest: Tensor) -> Tensor:
+def _slide(series: Tensor, newest: Any) -> Tensor:
+    if not isinstance(newest, Tensor):
+        newest = as_floating("the new step", newest, series.dtype).to(series.device)
     kept, batch = series[..., 1:, :], torch.broadcast_tensors(series[..., 0, :], newest)[0].shape
     kept = kept.expand(*batch[:-1], -1, -1)
     return torch.cat([kept, newest.expand(batch).unsqueeze(-2)], dim=-2)

@@ -165,6 +165,11 @@ class _Static(Model):
         return self._rollout.curvature
 
     def condition(
-        self, layout: Layout | None, past: History, *, dtype: torch.dtype | None = None
+        self,
+        layout: Layout | None,
+        past: History,
+        *,
+        disturbances: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> Rollout:
         return self._rollout

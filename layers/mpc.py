@@ -53,11 +53,13 @@ class MPCLayer(nn.Module):
 
     Args:
         model: an `ICGRNN`, a `LinearModel`, or any twice-differentiable torch function or module
-            from `(layout, past, controls)` to readings.
+            from `(layout, past, controls)` to readings. If a call has a forecast, the function also
+            gets `disturbances=`, `(..., horizon, d)`.
         cost: a sum of terms. It may be left out here and passed in each call.
         horizon: the number of steps to plan.
         bounds: `(lower, upper)` on the controls, with None for no bound. By default, the range of
-            controls that the model was trained on, if it knows one.
+            controls that the model was trained on, if it knows one. A control that never
+            moved in training stays at its value, whatever the bounds.
         floor: the least value of each reading.
         ceiling: the greatest value of each reading.
         budget: the greatest sum of the controls in a step, `(..., horizon, 1)`.
@@ -131,6 +133,7 @@ class MPCLayer(nn.Module):
         ceiling: Quantity | None = None,
         budget: Quantity | None = None,
         rate: Quantity | None = None,
+        disturbances: Quantity | None = None,
         offset: Quantity | None = None,
         warm_start: Plan | Tensor | None = None,
     ) -> Plan:
@@ -140,13 +143,15 @@ class MPCLayer(nn.Module):
 
         Args:
             reference: the readings to aim for; it broadcasts to `(..., horizon, n)`.
+            disturbances: their forecast; it broadcasts to `(..., horizon, d)`. Each row acts
+                together with that step's controls.
             offset: a correction, `(..., n)`, that is added to the model's readings at every step.
             warm_start: a plan, or controls, to start from. In a loop, pass `plan.shifted()`.
         """
         began = time.perf_counter()
         cost, limits = self._settings(cost, bounds, floor, ceiling, budget, rate)
         problem, start, batch = self._assemble(
-            layout, past, reference, cost, limits, warm_start, offset
+            layout, past, reference, cost, limits, warm_start, offset, disturbances
         )
         if self.trace:
             rows = torch.arange(len(problem), device=past.states.device)
@@ -194,6 +199,7 @@ class MPCLayer(nn.Module):
         *,
         lift: "Lift" = "active",
         at: Plan | Tensor | None = None,
+        disturbances: Quantity | None = None,
         offset: Quantity | None = None,
         **changes: Any,
     ) -> "Program":
@@ -208,7 +214,9 @@ class MPCLayer(nn.Module):
         from convexgraph.problems.export.program import build
 
         cost, limits = self._settings(**changes)
-        problem, point, batch = self._assemble(layout, past, reference, cost, limits, at, offset)
+        problem, point, batch = self._assemble(
+            layout, past, reference, cost, limits, at, offset, disturbances
+        )
         if problem.smooth.customs and layout is not None and layout.padded:
             raise ValueError("a Custom term's expression would see the padding: export each layout")
         if not len(problem):
@@ -265,11 +273,11 @@ class MPCLayer(nn.Module):
         limits: Limits,
         start: Plan | Tensor | None,
         offset: Quantity | None,
+        disturbances: Quantity | None,
     ) -> tuple[ControlProblem, Tensor | None, torch.Size]:
         controls = start.controls if isinstance(start, Plan) else start
-        return assemble(
-            self.model, layout, past, self.horizon, cost, reference, limits, controls, offset
-        )
+        given = (cost, reference, limits, controls, offset, disturbances)
+        return assemble(self.model, layout, past, self.horizon, *given)
 
     def _solve(
         self, problem: ControlProblem, cost: Cost, start: Tensor | None, names: list[str]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from convexgraph.checks import check_devices, check_finite, quantity
+from convexgraph.checks import check_devices, check_finite, first_index, quantity
 from convexgraph.data import History, Layout, check_history
 from convexgraph.nn import Curvature, Model
 from convexgraph.problems.analysis import analyse
@@ -21,8 +21,9 @@ from convexgraph.problems.reader import Reader
 from convexgraph.problems.terms import hinge_part, read_terms, smooth_part
 
 MAX_SIZE = 8000
-# A `Model`, or any function from layout, history and future controls to readings.
-Predictor = Callable[[Any, History, Tensor], Tensor]
+# A `Model`, or any function from layout, history and future controls to readings. It gets the
+# keyword `disturbances` if the call has a forecast.
+Predictor = Callable[..., Tensor]
 _NODES = {"floor": "sensor", "ceiling": "sensor", "budget": "total"}
 
 
@@ -40,23 +41,29 @@ def assemble(
     limits: Limits,
     start: Any,
     offset: Any = None,
+    disturbances: Any = None,
 ) -> tuple[ControlProblem, Tensor | None, torch.Size]:
     """Return the problem, the warm start within the bounds, and the batch shape that was flattened.
 
     Args:
         start: the controls of a warm start, or None.
         offset: what to add to the model's readings, `(..., n)`, or None.
+        disturbances: their forecast, or None.
     """
     _check_size(steps, layout, past)
     rollout, known = None, None
     if isinstance(model, Model):
-        rollout, known = model.condition(layout, past, dtype=torch.float64), model.control_range
+        rollout = model.condition(layout, past, disturbances=disturbances, dtype=torch.float64)
+        known = model.control_range
     batch = check_history(layout, past) if rollout is None else rollout.batch_shape
     for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
         check_devices({"the history": past.states, f"the model's {name}": parameter})
         check_finite(f"the model's {name}", parameter)
 
     reader = Reader(layout, past, steps, batch)
+    if disturbances is not None:
+        count = 0 if past.disturbances is None else past.disturbances.shape[-1]
+        disturbances = reader.read_forecast(disturbances, count)
     last = functional.pad(past.controls[..., -1:, :].double(), (0, 0, 0, steps - 1))
     given = read_terms(reader, cost, reference, last)
     box = (-torch.inf, torch.inf) if known is None else known
@@ -75,10 +82,13 @@ def assemble(
     batch = reader.batch
     bounds = {side: reader.padded(read[side], "actuator") for side in ("lower", "upper")}
     check_limits(read | bounds)
+    if known is not None and known.ndim == 2:
+        bounds = _hold_unknown(bounds["lower"], bounds["upper"], known.double())
+        known = known.repeat(1, steps)
 
     dynamics: Dynamics
     if rollout is None:
-        dynamics = Opaque(_bind(model, layout, past, offset, reader))
+        dynamics = Opaque(_bind(model, layout, past, offset, disturbances, reader))
     else:
         rollout = rollout if offset is None else rollout.plus(offset.squeeze(-2))
         dynamics = Network(rollout.map(reader.flat_batch), steps)
@@ -88,7 +98,7 @@ def assemble(
     with torch.no_grad():
         low, high = _usual_range(lower, upper, past, reader) if known is None else known.double()
         centre = (low.clamp(lower, upper) + high.clamp(lower, upper)) / 2
-        scale = (high - low).expand_as(lower)
+        scale = (high - low).where(high > low, 1.0).expand_as(lower)
     start = None if start is None else reader.flat(start, "actuator").clamp(lower, upper).detach()
     if count := peaks.shape[1]:
         lower = functional.pad(lower, (0, count), value=-torch.inf)
@@ -100,6 +110,21 @@ def assemble(
     )
     parts = (smooth, hinges, peaks, lower, upper, scale, centre)
     return ControlProblem(dynamics, steps, *parts, convex), start, batch
+
+
+def _hold_unknown(lower: Tensor, upper: Tensor, known: Tensor) -> dict[str, Tensor]:
+    """The bounds, closed on each control that had one value in all the model's training data."""
+    value, constant = known[0], known[0] == known[1]
+    nearest = value.clamp(lower, upper)
+    if (excluded := constant & ((nearest - value).abs() > 1e-6 * value.abs())).any():
+        index = first_index(excluded)[-1]
+        raise ValueError(
+            f"control {index} was always {value[index].item():.6g} in the model's training data, "
+            "so its effect is unknown, but the bounds exclude that value: widen them, or fit the "
+            "model on a log in which it moves"
+        )
+    held = nearest.detach()
+    return {"lower": held.where(constant, lower), "upper": held.where(constant, upper)}
 
 
 def _usual_range(
@@ -114,7 +139,12 @@ def _usual_range(
 
 
 def _bind(
-    model: Predictor, layout: Layout | None, past: History, offset: Tensor | None, reader: Reader
+    model: Predictor,
+    layout: Layout | None,
+    past: History,
+    offset: Tensor | None,
+    disturbances: Tensor | None,
+    reader: Reader,
 ) -> RowFunction:
     """`model` as a function of the controls, with its arguments in float64 and one batch shape."""
 
@@ -126,9 +156,10 @@ def _bind(
 
     wanted = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(wanted):
-        states, controls = past.tensors().values()
-        states, controls = reader.padded(states, "sensor"), reader.padded(controls, "actuator")
-        past = History(whole(states, 2), whole(controls, 2))
+        states = reader.padded(past.states, "sensor")
+        controls = reader.padded(past.controls, "actuator")
+        past = History(whole(states, 2), whole(controls, 2), whole(past.disturbances, 2))
+        forecast = {} if disturbances is None else {"disturbances": whole(disturbances, 2)}
         offset = whole(offset, 2)
         if layout is not None:
             ranks = {"sensors": 2, "actuators": 2, "sensor_mask": 1, "actuator_mask": 1}
@@ -137,7 +168,7 @@ def _bind(
     shape = (*reader.batch, reader.steps, reader.counts["sensor"])
 
     def predict(controls: Tensor) -> Tensor:
-        readings = function(layout, past, controls)
+        readings = function(layout, past, controls, **forecast)
         if not isinstance(readings, Tensor) or readings.dtype != torch.float64:
             found = readings.dtype if isinstance(readings, Tensor) else type(readings).__name__
             raise TypeError(f"the model returned {found}: compute in its arguments' torch.float64")
@@ -157,7 +188,7 @@ def _check_size(horizon: int, layout: Any, past: Any) -> None:
     if isinstance(layout, Layout):
         counts += [layout.n_sensors, layout.n_actuators]
     if isinstance(past, History):
-        counts += [series.shape[-1] for series in past.tensors().values()]
+        counts += [past.states.shape[-1], past.controls.shape[-1]]
     if horizon * (nodes := max(counts)) > MAX_SIZE:
         raise ValueError(
             f"horizon {horizon} with {nodes} nodes needs dense matrices of side {horizon * nodes}, "

@@ -52,6 +52,20 @@ class Reader:
         self._batches[name] = tensor.shape[:-2]
         return tensor
 
+    def read_forecast(self, value: Any, count: int) -> Tensor:
+        """Disturbances, `(..., steps, d)`. One column stands for `count` equal ones."""
+        tensor = torch.as_tensor(quantity("disturbances", value), dtype=torch.float64)
+        columns = (1, *tensor.shape)[-1]
+        self.counts["disturbance"] = count = count or columns
+        if columns not in (1, count):
+            raise ValueError(
+                f"disturbances has {columns} columns but the history has {count}: "
+                f"pass (..., {self.steps}, {count})"
+            )
+        tensor = tensor if isinstance(value, Tensor) else tensor.to(self.like)
+        tensor = self.read("disturbances", tensor, "disturbance")
+        return tensor.expand(*tensor.shape[:-2], self.steps, count)
+
     @cached_property
     def batch(self) -> torch.Size:
         """The batch shape of everything that was read."""

@@ -68,8 +68,14 @@ def epigraph(
     constraints: list[cp.Constraint] = []
     reading, readings = _Reading(leaf or _constant, constraints), []
     state = reading.leaf(rollout.initial, rollout.cell.shapes[0])
-    for step in range(controls.shape[0]):
+    steps, (nodes, channels) = controls.shape[0], rollout.drive.shapes[-1]
+    forcing, pushes = rollout.forcing_for(steps), None
+    if forcing is not None:
+        pushes = reading.leaf(forcing.flatten(-2), (steps, nodes * channels))
+    for step in range(steps):
         drive = reading.express(rollout.drive, [controls[step : step + 1].T])
+        if pushes is not None:
+            drive = reading.plain(drive + cp.reshape(pushes[step], drive.shape, order="C"))
         # CVXPY would expand the state anew at each later use, unless it is a variable.
         state = named(reading.express(rollout.cell, [reading.plain(state), drive]), constraints)
         readings.append(reading.express(rollout.decoder, [state]).T)

@@ -50,9 +50,14 @@ class GraphModel(Learned):
         return self.network.curvature
 
     def condition(
-        self, layout: Layout | None, past: History, *, dtype: torch.dtype | None = None
+        self,
+        layout: Layout | None,
+        past: History,
+        *,
+        disturbances: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> Rollout:
-        layout, dtype, (sensors, actuators) = self._checked(layout, past, dtype)
+        layout, dtype, (sensors, actuators) = self._checked(layout, past, disturbances, dtype)
         n, m, network = layout.n_sensors, layout.n_actuators, self.network
         marked = (functional.pad(sensors, (0, 1)), functional.pad(actuators, (0, 1), value=1))
         context = joined([part.mT for part in marked]).mT
@@ -63,7 +68,9 @@ class GraphModel(Learned):
 
         control_origin, control_unit = self.scales.controls(dtype)
         reading_origin, reading_unit = self.scales.readings(dtype)
-        states, controls = (t[..., -self.window :, :].to(dtype) for t in past.tensors().values())
+        states, controls = (
+            t[..., -self.window :, :].to(dtype) for t in (past.states, past.controls)
+        )
         seen = joined(
             [(states - reading_origin) / reading_unit, (controls - control_origin) / control_unit]
         )

@@ -126,9 +126,14 @@ class ICGRNN(Learned):
         return Curvature.CONCAVE if self._config["concave"] else Curvature.CONVEX
 
     def condition(
-        self, layout: Layout | None, past: History, *, dtype: torch.dtype | None = None
+        self,
+        layout: Layout | None,
+        past: History,
+        *,
+        disturbances: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> Rollout:
-        layout, dtype, (sensors, actuators) = self._checked(layout, past, dtype)
+        layout, dtype, (sensors, actuators) = self._checked(layout, past, disturbances, dtype)
         self._check_graph(layout)
         code = self.code(sensors)
         context, codes = self.context(code), (code, self.code(actuators))

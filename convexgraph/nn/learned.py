@@ -35,17 +35,15 @@ class Learned(Model):
         return centre - half_width, centre + half_width
 
     def _checked(
-        self, layout: Layout | None, past: History, dtype: torch.dtype | None
+        self, layout: Layout | None, past: History, disturbances: Any, dtype: torch.dtype | None
     ) -> tuple[Layout, torch.dtype, list[Tensor]]:
         """The layout, the dtype to compute in, and both kinds of positions in the model's units."""
         if layout is None:
             raise TypeError("layout must be a Layout, not None: this model reads positions")
         check_history(layout, past)
         check_devices({"the layout": layout.sensors, "the model": self.scales.region})
-        if past.steps < self.window:
-            raise ValueError(
-                f"history has {past.steps} steps but the model reads {self.window}: pass more"
-            )
+        self._check_window(past)
+        self._forecast(past, disturbances)
         dtype = dtype or common_dtype(*(layout.tensors() | past.tensors()).values())
         named = layout.tensors().items()
         return layout, dtype, [self.scales.positions(name, part.to(dtype)) for name, part in named]

@@ -16,13 +16,14 @@ from convexgraph.nn.operators import Blend, TensorMap
 
 @dataclass(frozen=True, eq=False)
 class Rollout:
-    """hₖ₊₁ = cell(hₖ, drive(uₖ)) and xₖ₊₁ = decoder(hₖ₊₁), in physical units.
+    """hₖ₊₁ = cell(hₖ, drive(uₖ) + fₖ) and xₖ₊₁ = decoder(hₖ₊₁), in physical units.
 
     Only the cell runs step by step; the other two take all steps at once.
 
     Attributes:
         initial: h₀, `(..., nodes, channels)`.
         curvature: that of the readings in the controls.
+        forcing: f, the effect of known disturbances, `(..., steps or 1, nodes, channels)`.
     """
 
     drive: Circuit
@@ -30,6 +31,7 @@ class Rollout:
     decoder: Circuit
     initial: Tensor
     curvature: Curvature
+    forcing: Tensor | None = None
 
     def __post_init__(self) -> None:
         for name in ("drive", "cell", "decoder"):
@@ -50,6 +52,8 @@ class Rollout:
     @cached_property
     def batch_shape(self) -> torch.Size:
         batches = {f"stage {i}": circuit.batch_shape for i, circuit in enumerate(self.circuits)}
+        if self.forcing is not None:
+            batches["disturbances"] = self.forcing.shape[:-3]
         return broadcast_batches(batches | {"history": self.initial.shape[:-2]})
 
     def __call__(self, controls: Tensor) -> Tensor:
@@ -76,11 +80,23 @@ class Rollout:
         drive = self.drive.run([to_nodes(controls)], gains[0] if gains else None)
         state = self.initial.expand(*controls.shape[:-2], -1, -1)
         steps = []
-        for step, message in enumerate(drive[-1].unbind()):
+        messages = drive[-1]
+        if (forcing := self.forcing_for(controls.shape[-2])) is not None:
+            messages = messages + forcing.expand(*controls.shape[:-1], -1, -1).movedim(-3, 0)
+        for step, message in enumerate(messages.unbind()):
             steps.append(self.cell.run([state, message], at(gains[1], step) if gains else None))
             state = steps[-1][-1]
         states = torch.stack([values[-1] for values in steps])
         return drive, steps, self.decoder.run([states], gains[2] if gains else None)
+
+    def forcing_for(self, steps: int) -> Tensor | None:
+        """`forcing`, which must cover exactly this many steps, or be constant."""
+        if self.forcing is not None and self.forcing.shape[-3] not in (1, steps):
+            raise ValueError(
+                f"disturbances has {self.forcing.shape[-3]} steps but controls has {steps}: "
+                "pass one row for each step, or a single row"
+            )
+        return self.forcing
 
     def to(self, dtype: torch.dtype) -> "Rollout":
         return self.map(
@@ -96,7 +112,9 @@ class Rollout:
     def map(self, function: TensorMap) -> "Rollout":
         """The same rollout with `function` applied to each of its tensors."""
         drive, cell, decoder = (circuit.map(function) for circuit in self.circuits)
-        return Rollout(drive, cell, decoder, function(self.initial, 2), self.curvature)
+        initial = function(self.initial, 2)
+        forcing = None if self.forcing is None else function(self.forcing, 3)
+        return Rollout(drive, cell, decoder, initial, self.curvature, forcing)
 
 
 def to_nodes(series: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A plant's own equations as a model: the baseline that a learned one is measured against."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +35,15 @@ class _Modes(Model):
         return Curvature.AFFINE
 
     def condition(
-        self, layout: Layout | None, past: History, *, dtype: torch.dtype | None = None
+        self,
+        layout: Layout | None,
+        past: History,
+        *,
+        disturbances: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> Rollout:
         layout = _checked(layout, past)
+        self._forecast(past, disturbances)
         decay, heat, read = Heat(layout).modes()
         ages = torch.arange(past.steps - 1, -1, -1, device=decay.device).unsqueeze(1)
         state = (past.controls.double() @ heat.mT * decay**ages).sum(-2).unsqueeze(-1)

@@ -60,6 +60,7 @@ def readings(
         lifted, constraints = epigraph(dynamics.rollout, controls, sheet.weight)
         sheet.constraints += constraints
         sheet.form += [circuit.form for circuit in dynamics.rollout.circuits]
+        sheet.form.append(dynamics.rollout.forcing is None)
         return cp.vec(lifted, order="C"), linear
     if not chosen.shape[1]:
         return linear, linear
