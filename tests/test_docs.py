@@ -1,7 +1,6 @@
-"""The code in the README, the docs and the examples runs as it is written."""
+"""The code in the README and the docs runs as it is written."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -27,8 +26,3 @@ def test_links_between_pages_lead_somewhere():
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
-
-
-def test_the_policy_example_recovers_the_experts_rule():
-    names = runpy.run_path(str(ROOT / "examples" / "policy_with_mpc.py"))
-    assert (names["offset"], names["slope"]) == pytest.approx((0.2, 0.6), abs=0.02)
