@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint check-install benchmark
+.PHONY: demo test lint docs check-install benchmark
 
 demo: $(READY)
 	$(BIN)/convexgraph demo
@@ -14,6 +14,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p convexgraph
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 check-install: $(READY)
 	bash .ci/check-install $(BIN)/python
