@@ -28,6 +28,8 @@ _RANGE_SHARE = 0.1
 
 
 class Verdict(StrEnum):
+    """Whether both gradients match differences, no derivative exists, or one is wrong."""
+
     AGREE = "agree"
     NOT_DIFFERENTIABLE = "not differentiable here"
     DISAGREE = "disagree"

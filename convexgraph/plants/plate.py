@@ -17,6 +17,8 @@ from convexgraph.data import Layout, common_dtype
 CELLS = 10
 SPACING = 1 / CELLS
 STEP = 0.01
+# The slowest mode falls by a factor of 1e17 in this many steps.
+MEMORY = 200
 
 
 class Plate(ABC):
