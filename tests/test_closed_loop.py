@@ -97,7 +97,8 @@ def test_plans_look_ahead_and_the_layers_own_cost_stays():
 
 
 def test_a_sliding_parameter_gets_the_gradient_of_the_whole_run():
-    layout, weight = cg.Layout.random(3, 2, dtype=DOUBLE), torch.nn.Parameter(column(1, 2, 3, 4))
+    sensors = 0.1 * normal(3, 2)
+    layout, weight = cg.Layout(sensors, sensors[:2] + 0.02), torch.nn.Parameter(column(1, 2, 3, 4))
     mpc = cg.MPCLayer(heat_model(), horizon=2, gradient="kkt")
     cost, budget = cg.Tracking(weight) + cg.Effort(1e-5), column(99, 99, 0.5, 99)
 
