@@ -97,10 +97,10 @@ def compare(
 
     def slope(plan: Plan) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
-        weights = torch.randn(plan.controls.shape, generator=generator).to(plan.controls)
+        weights = torch.randn(plan.controls.shape, generator=generator, device="cpu")
         if not plan.controls.requires_grad:
             return torch.zeros_like(leaf)
-        return torch.autograd.grad(plan.controls, leaf, weights, materialize_grads=True)[0]
+        return torch.autograd.grad(plan.controls, leaf, weights.to(leaf), materialize_grads=True)[0]
 
     exact = mpc.using(solver="newton", gradient="kkt", polish=False, on_failure="mask")
     best = solve(exact)

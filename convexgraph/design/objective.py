@@ -46,17 +46,18 @@ class Objective:
             raise TypeError(f"loss must return a tensor, not a {type(value).__name__}")
         return value.sum(), plan
 
-    def disagreement(self, plan: Plan, generator: torch.Generator) -> float:
+    def disagreement(self, plan: Plan, seed: int) -> float:
         """|cone - KKT| / |KKT|, the worse of the loss and of a random projection of the controls.
 
         The projection is there because the gradient of the MPC cost needs no adjoint at all. The
         result is NaN if the controls are not unique, and so have no gradient to compare.
         """
-        weights = torch.randn(plan.controls.shape, generator=generator).to(plan.controls)
+        generator = torch.Generator().manual_seed(seed)
+        weights = torch.randn(plan.controls.shape, generator=generator, device="cpu")
         paths = []
         for gradient in ("cone", "kkt"):
             value, again = self.evaluate(plan, self.mpc.using(gradient=gradient))
-            outputs = (value, (weights * again.controls).sum() + 0 * value)
+            outputs = (value, (weights.to(again.controls) * again.controls).sum() + 0 * value)
             try:
                 paths.append([self.variables.gradient(output) for output in outputs])
             except NotUniqueError:
