@@ -78,7 +78,8 @@ def closed_loop(
         raise ValueError(f"correction is {correction}: pass a share between 0 and 1")
     if forecast is not None and disturbances is None:
         raise ValueError("there is a forecast but no disturbances: pass what really acts as well")
-    link = Connection(plant)
+    known = [past.states] if isinstance(past, History) else [*mpc.parameters(), *mpc.buffers()]
+    link = Connection(plant, next((tensor.device for tensor in known if tensor.ndim), None))
     layout = link.layout if layout is None else layout
     limits = {"bounds": bounds, "floor": floor, "ceiling": ceiling, "budget": budget, "rate": rate}
     given = {"reference": reference, "cost": cost, "disturbances": disturbances} | limits

@@ -164,7 +164,8 @@ def as_graph(graph: Any, x: Signal, dtype: torch.dtype, heads: int | None = None
     Args:
         heads: that a dense array of weights has an axis for those.
     """
-    graph = torch.tensor(graph.copy()) if isinstance(graph, np.ndarray) else graph
+    if isinstance(graph, np.ndarray):
+        graph = torch.tensor(graph.copy(), device=getattr(x.value, "device", None))
     if isinstance(graph, Tensor) and graph.layout != torch.strided:
         raise TypeError("graph is a sparse tensor: pass Graph.of(edge_index, nodes, weights=...)")
     if isinstance(graph, Tensor) and graph.is_floating_point():

@@ -14,6 +14,9 @@ from convexgraph.data import Layout
 class Connection:
     """Resets `plant`. It gets tensors if `reset` gives one, and otherwise NumPy arrays.
 
+    Args:
+        device: where readings go that are not tensors, if the plant has no layout to say so.
+
     Attributes:
         readings: the latest, `(..., n)`.
         differentiable: whether the plant works in torch.
@@ -22,7 +25,7 @@ class Connection:
         space: a Gymnasium environment's action space.
     """
 
-    def __init__(self, plant: Any) -> None:
+    def __init__(self, plant: Any, device: torch.device | None) -> None:
         if isinstance(plant, type) or not all(hasattr(plant, name) for name in ("reset", "step")):
             raise TypeError(f"plant must be an object with reset() and step(u), not {plant!r:.60}")
         self._plant, self.space, self.ended = plant, getattr(plant, "action_space", None), False
@@ -33,9 +36,10 @@ class Connection:
         self._gymnasium = isinstance(first, tuple) and isinstance(first[-1], Mapping)
         first = first[0] if self._gymnasium else first
         self.differentiable = isinstance(first, Tensor)
-        self.readings = _read("reset", first)
         layout = getattr(getattr(plant, "unwrapped", plant), "layout", None)
         self.layout = layout if isinstance(layout, Layout) else None
+        self._device = device if self.layout is None else self.layout.sensors.device
+        self.readings = self._read("reset", first)
 
     def step(self, controls: Tensor) -> Tensor:
         """Apply `controls`, `(..., m)`, and return the new readings."""
@@ -45,7 +49,7 @@ class Connection:
         if self._gymnasium:
             result, _, terminated, truncated, _ = result
             self.ended = bool(np.any(terminated) or np.any(truncated))
-        readings = _read("step", result)
+        readings = self._read("step", result)
         if readings.shape[-1] != self.readings.shape[-1]:
             raise ValueError(
                 f"the plant's step gave {readings.shape[-1]} readings, but its reset gave "
@@ -64,10 +68,10 @@ class Connection:
             )
         return action
 
-
-def _read(method: str, result: Any) -> Tensor:
-    """A copy, since a simulator may return its own state, and then change that in place."""
-    name = f"the result of the plant's {method}"
-    readings = as_floating(name, result, None if isinstance(result, Tensor) else torch.float64)
-    check_finite(name, readings)
-    return torch.atleast_1d(readings).clone()
+    def _read(self, method: str, result: Any) -> Tensor:
+        """A copy, since a simulator may return its own state, and then change that in place."""
+        name = f"the result of the plant's {method}"
+        if not isinstance(result, Tensor):
+            result = as_floating(name, result, torch.float64).to(self._device)
+        check_finite(name, result)
+        return torch.atleast_1d(as_floating(name, result)).clone()

@@ -65,14 +65,14 @@ class Plate(ABC):
 
     def step(self, controls: Tensor) -> Tensor:
         """Hold `controls`, `(..., m)`, for one step, and return the readings, `(..., n)`."""
-        controls = torch.atleast_1d(as_floating("controls", controls)).unsqueeze(-2)
+        controls = torch.atleast_1d(self._given(controls)).unsqueeze(-2)
         self._state, readings = self._run(self._state, controls)
         return readings.squeeze(-2)
 
     def rollout(self, controls: Tensor) -> Tensor:
         """Run from rest, `(..., steps, m)` to `(..., steps, n)`. The plant's own state stays."""
         plant = type(self)(self.layout)
-        return plant._run(plant._state, as_floating("controls", controls))[1]
+        return plant._run(plant._state, self._given(controls))[1]
 
     @property
     def readings(self) -> Tensor:
@@ -84,6 +84,11 @@ class Plate(ABC):
         """T on the grid, edge included, `(..., 11, 11)`, indexed by x and then y."""
         inner = (self._state.squeeze(-2) @ self._basis.T).unflatten(-1, (CELLS - 1, -1))
         return torch.nn.functional.pad(inner, (1, 1, 1, 1)).to(self._dtype)
+
+    def _given(self, controls: Tensor) -> Tensor:
+        """A list or an array has no device of its own, so it takes the plant's."""
+        tensor = as_floating("controls", controls)
+        return tensor if isinstance(controls, Tensor) else tensor.to(self._state.device)
 
     def _run(self, state: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
         check_devices({"the layout": state, "controls": controls})
