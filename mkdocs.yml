@@ -63,6 +63,7 @@ nav:
   - Background:
       - mathematics.md
       - results.md
+      - speed.md
       - paper.md
   - Reference:
       - api.md

@@ -18,9 +18,8 @@ from benchmarks import (
     prediction,
     qp,
     shortcuts,
-    sizes,
-    speed,
 )
+from benchmarks.speed import command as speed
 
 SECTIONS = {
     "prediction": prediction.report,
@@ -30,7 +29,6 @@ SECTIONS = {
     "census": census.report,
     "shortcuts": shortcuts.report,
     "gradients": gradients.report,
-    "sizes": sizes.report,
     "control": control.report,
     "design": design.report,
     "initialisation": initialisation.report,
@@ -43,6 +41,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--seed", type=int, default=40_000, help="the first layout's seed")
+    speed.add_options(parser)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
@@ -53,4 +52,5 @@ if __name__ == "__main__":
     )
     for name in arguments.sections or SECTIONS:
         print(f"\n## {name}")
-        SECTIONS[name](arguments.seed)
+        options = speed.OPTIONS if name == "speed" else ()
+        SECTIONS[name](arguments.seed, *(getattr(arguments, option) for option in options))

@@ -14,8 +14,6 @@ from benchmarks.common import BOUNDS, EFFORT, Case
 
 Objective = Callable[[Tensor], Tensor]
 
-# Steps and first learning rate, as in the input-convex GNN paper.
-PAPER_ADAM = {"Tracking": (3000, 0.005), "Shortfall": (1000, 0.001)}
 _POOLS = ThreadpoolController()
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -16,6 +17,8 @@ from convexgraph.training.recipes import RECIPES, train
 BOUNDS = (0.0, 50.0)
 EFFORT = {"Tracking": 2.5e-8, "Shortfall": 1e-3}
 MODELS = ("heat", "briefly trained")
+# Results, and what takes minutes to make. Git ignores it.
+OUTPUT = Path(__file__).parents[1] / "build" / "benchmarks"
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,13 @@ def draw_case(
 @cache
 def frozen_model(name: str) -> cg.ICGRNN:
     """A shipped model, or a heat model of 6,000 steps, whose units cross their kinks more."""
-    model = train("heat", steps=6000).model if name == MODELS[1] else cg.pretrained(name)
-    return model.requires_grad_(False)
+    if name != MODELS[1]:
+        return cg.pretrained(name).requires_grad_(False)
+    path = OUTPUT / "briefly-trained.safetensors"
+    if not path.exists():
+        OUTPUT.mkdir(parents=True, exist_ok=True)
+        cg.save(train("heat", steps=6000).model, path)
+    return cg.load(path).requires_grad_(False)
 
 
 def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:

@@ -4,8 +4,9 @@ from functools import partial
 from statistics import median
 
 import convexgraph as cg
-from benchmarks.baselines import PAPER_ADAM, objective, paper_adam
+from benchmarks.baselines import objective, paper_adam
 from benchmarks.common import EFFORT, draw_case, frozen_model, print_table, timed
+from convexgraph.reproduce.control import PAPER_ADAM
 
 LAYOUTS = 3
 

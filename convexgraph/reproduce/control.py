@@ -12,8 +12,8 @@ from convexgraph.reproduce import cases
 from convexgraph.reproduce.cases import GOALS, MODELS, TRACKING, TRUE, Case, Report
 from convexgraph.solvers import Adam
 
-# Steps and first learning rate, as in the paper.
-_PAPER_ADAM = dict(zip(GOALS, ((3000, 0.005), (1000, 0.001)), strict=True))
+# Steps and first learning rate as in the paper, by the main cost term of each of `GOALS`.
+PAPER_ADAM = {"Tracking": (3000, 0.005), "Shortfall": (1000, 0.001)}
 
 
 @torch.no_grad()
@@ -71,7 +71,7 @@ def table2(quick: bool, seed: int) -> Report:
 def table2_adam(quick: bool, seed: int) -> Report:
     """The paper's controller, which has no correction, beside Newton's method on short runs."""
     columns: dict[str, dict[str, Any]] = {}
-    for goal, (steps, lr) in _PAPER_ADAM.items():
+    for goal, (steps, lr) in zip(GOALS, PAPER_ADAM.values(), strict=True):
         solvers = {"Newton": "newton", "Adam": Adam(20 if quick else steps, lr)}
         columns[goal] = {TRUE: (TRUE, {})} | {
             f"{name}, {title}": (name, {"solver": solver, "correction": 0.0})

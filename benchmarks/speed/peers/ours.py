@@ -1,0 +1,16 @@
+"""The layer's whole call at default settings. It is not told when to stop."""
+
+from torch import Tensor
+
+from benchmarks.speed.tasks import Referee, Solve, Task
+
+
+def prepare(task: Task, gradient: str = "kkt") -> Solve:
+    task, leaf = task.live()
+    layer, start = task.layer(gradient=gradient), task.start if task.row.warm else None
+
+    def solve(_: Referee) -> tuple[Tensor, Tensor | None]:
+        controls = layer(*task.arguments, warm_start=start).controls
+        return controls, task.pull(controls, leaf) if task.row.gradient else None
+
+    return solve
