@@ -8,7 +8,8 @@ from convexgraph.design import Design, optimize_design
 from convexgraph.gradient_check import GradientCheck, Verdict, check_gradients
 from convexgraph.layers import ArgminLayer, Duals, Minimum, MPCLayer, Plan, SolveError, Trace
 from convexgraph.layout_files import load_layout, save_layout
-from convexgraph.nn import ICGRNN, LinearModel
+from convexgraph.logs import Log, read_log
+from convexgraph.nn import ICGRNN, LinearModel, LogModel
 from convexgraph.problems.costs import (
     Cost,
     Custom,
@@ -23,7 +24,7 @@ from convexgraph.problems.costs import (
 )
 from convexgraph.solvers import Adam, Cone, Learned, Newton, QPResult, QPSolver, Status
 from convexgraph.storage import load, pretrained, save
-from convexgraph.training import FitResult, fit, prediction_error
+from convexgraph.training import FitResult, LogFit, fit, prediction_error
 
 __all__ = [
     "ICGRNN",
@@ -44,6 +45,9 @@ __all__ = [
     "Layout",
     "Learned",
     "LinearModel",
+    "Log",
+    "LogFit",
+    "LogModel",
     "MPCLayer",
     "Minimum",
     "Newton",
@@ -72,6 +76,7 @@ __all__ = [
     "plants",
     "prediction_error",
     "pretrained",
+    "read_log",
     "save",
     "save_layout",
 ]

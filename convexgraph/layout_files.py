@@ -1,16 +1,18 @@
 """Layouts as CSV: the columns `kind`, `x` and `y`, and one row for each sensor or actuator."""
 
-import csv
 import math
-from pathlib import Path
+from collections.abc import Sequence
 
 import torch
 
 from convexgraph.data import Layout
 from convexgraph.files import PathLike, write_whole
+from convexgraph.logs import Log
+from convexgraph.logs.numbers import parse
+from convexgraph.logs.sheet import Sheet, key
 
 _COLUMNS = ("kind", "x", "y")
-_KINDS = {"sensor": 0, "actuator": 1, "heater": 1}
+_KINDS = {"sensor": 0, "actuator": 1, "heater": 1, "control": 1}
 
 
 def save_layout(layout: Layout, path: PathLike) -> None:
@@ -25,48 +27,45 @@ def save_layout(layout: Layout, path: PathLike) -> None:
     write_whole(path, "\n".join([",".join(_COLUMNS), *rows, ""]).encode())
 
 
-def load_layout(path: PathLike) -> Layout:
-    """Read a layout in float64. Commas, semicolons or tabs may separate the columns."""
-    try:
-        lines = Path(path).read_text("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
-    first, separator, names = _header(path, lines)
-    points: tuple[list[list[float]], ...] = ([], [])
-    for number, line in enumerate(lines[first + 1 :], start=first + 2):
-        cells, place = _cells(line, separator), f"{path}, line {number}"
-        if not any(cells):
-            continue
-        if any(cells[len(names) :]):
-            raise ValueError(f"{place} has more cells than the header: quote any decimal comma")
-        kind, *point = ((cells + [""] * len(names))[names.index(name)] for name in _COLUMNS)
-        if kind not in _KINDS:
-            raise ValueError(f"{place} has the kind {kind!r}: write sensor or actuator")
-        points[_KINDS[kind]].append([_number(place, cell) for cell in point])
-    if not all(points):
-        raise ValueError(f"{path} has no {'actuator' if points[0] else 'sensor'}: add a row for it")
-    sensors, actuators = (torch.tensor(part, dtype=torch.float64) for part in points)
+def load_layout(path: PathLike, log: Log | None = None) -> Layout:
+    """Read a layout in float64. The file may be saved in any of the ways that a log may.
+
+    Args:
+        log: if the file has a column `name`, its rows are matched to this log's sensors and
+            controls, and need no `kind`.
+    """
+    sheet = Sheet.find(path, (*_COLUMNS, "name"))
+    label = "name" if log is not None and sheet.matches("name") else "kind"
+    if not all(sheet.matches(name) for name in (label, "x", "y")):
+        raise ValueError(f"{path} has no header that names the columns {label}, x and y")
+    columns, points = [sheet.column(name) for name in (label, "x", "y")], []
+    for line, row in sheet.rows():
+        word, *point = ((row + [""] * len(sheet.header))[column].strip() for column in columns)
+        place = f"{path}, line {line}"
+        if label == "kind" and key(word) not in _KINDS:
+            raise ValueError(f"{place} has the kind {word!r}: write sensor or actuator")
+        points.append((key(word), [_number(place, cell) for cell in point]))
+    if log is not None and label == "name":
+        groups = (log.schema.sensors, log.schema.controls)
+        parts = [[_named(path, points, name) for name in names] for names in groups]
+    else:
+        parts = [[point for word, point in points if _KINDS[word] == kind] for kind in (0, 1)]
+    if not all(parts):
+        raise ValueError(f"{path} has no {'actuator' if parts[0] else 'sensor'}: add a row for it")
+    sensors, actuators = (torch.tensor(part, dtype=torch.float64) for part in parts)
     return Layout(sensors, actuators)
 
 
-def _header(path: PathLike, lines: list[str]) -> tuple[int, str, list[str]]:
-    for index, line in enumerate(lines):
-        for separator in ",;\t":
-            names = _cells(line, separator)
-            if all(names.count(name) == 1 for name in _COLUMNS):
-                return index, separator, names
-    raise ValueError(f"{path} has no header that names the columns kind, x and y once each")
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    row = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    return [cell.strip().lower() for cell in row]
+def _named(path: PathLike, points: Sequence[tuple[str, list[float]]], name: str) -> list[float]:
+    if len(found := [point for word, point in points if word == key(name)]) != 1:
+        raise ValueError(
+            f"{path} has {len(found) or 'no'} rows with the name {name!r}: give it one"
+        )
+    return found[0]
 
 
 def _number(place: str, cell: str) -> float:
-    try:
-        if math.isfinite(value := float(cell.replace(",", "."))):
-            return value
-    except ValueError:
-        pass
-    raise ValueError(f"{place} has the position {cell!r}: write a number")
+    value = float(parse([cell], "," if "," in cell and "." not in cell else ".")[0])
+    if not math.isfinite(value):
+        raise ValueError(f"{place} has the position {cell!r}: write a number")
+    return value

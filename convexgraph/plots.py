@@ -9,8 +9,10 @@ from convexgraph.comparison import Comparison
 from convexgraph.control import Episode
 from convexgraph.design import Design
 from convexgraph.plants import Heat
+from convexgraph.training import LogFit
 
 _TRACES = 5
+_SHOWN_PREDICTIONS = 30
 _ROUNDING = 1e-15
 
 
@@ -96,11 +98,55 @@ def comparison_figure(comparison: Comparison) -> Figure:
         kept = trace.violation <= 1e-8 * trace.violation.max().clamp_min(1)
         cost = trace.cost.where(kept, np.nan).numpy(force=True)
         excess = np.maximum((np.fmin.accumulate(cost) - least) / (abs(least) or 1), _ROUNDING)
-        label = name.replace("$", r"\$")  # a dollar sign would start a formula
-        (line,) = axes.step(trace.seconds, excess, where="post", label=label)
+        (line,) = axes.step(trace.seconds, excess, where="post", label=_text(name))
         axes.plot(trace.seconds[-1], excess[-1], "o", color=line.get_color())
     axes.set(xscale="log", xlabel="seconds", ylabel="relative cost above the best optimum")
     if np.isfinite(least):
         axes.set(yscale="log")
         axes.legend()
     return figure
+
+
+def fit_figure(fit: LogFit) -> Figure:
+    """Predictions on the end of the held-out log, and how their error grows with each step."""
+    log, horizon, schema = fit.held_out, fit.horizon, fit.model.schema
+    first, end = max(log.runs, key=lambda run: run[1] - run[0])
+    starts = range(end - horizon, first + fit.window - 1, -horizon)[:_SHOWN_PREDICTIONS]
+    shown, times = slice(starts[-1] - fit.window, end), log.times.numpy()
+    spread = log.states.std(0)
+    worst = (fit.errors[fit.chosen] / spread).nan_to_num(0, 0).argsort(descending=True)
+    sensors = worst[:_TRACES].sort().values.tolist()
+    figure = Figure(figsize=(12, 2.1 * (len(sensors) + 1) + 0.5), layout="constrained")
+    grid = figure.subplots(len(sensors) + 1, 2, width_ratios=[3, 1], sharex="col")
+    colours = {"ARX": "C1"} | {fit.chosen: "C0"}
+    for (series, growth), sensor in zip(grid, sensors, strict=False):
+        series.plot(times[shown], log.states[shown, sensor], color="0.6", label="measured")
+        series.set(ylabel=_text(schema.sensors[sensor]))
+        for name, errors in fit.step_errors.items():
+            style = {"color": colours.get(name, "0.3" if name == "persistence" else "C2")}
+            growth.plot(range(1, horizon + 1), errors[:, sensor], label=name, **style)
+        growth.set(ylabel="RMS error", ylim=(0, None))
+    for name, colour in colours.items():
+        for start in starts:
+            ahead = slice(start, start + horizon)
+            forecast = None if log.disturbances is None else log.disturbances[ahead]
+            predicted = fit.models[name](None, log.history(start), log.controls[ahead], forecast)
+            for series, values in zip(grid[:, 0], predicted.detach().T[sensors], strict=False):
+                series.plot(times[ahead], values, color=colour, label=name * (start == starts[0]))
+    inputs, key = grid[-1]
+    for column, name in enumerate(schema.controls[:_TRACES]):
+        inputs.step(times[shown], log.controls[shown, column], color=f"C{column + 3}")
+        inputs.lines[-1].set_label(f" {_text(name)}")  # a leading underscore would hide it
+    inputs.set(xlabel=_text(" ".join(schema.time) or "step"), ylabel="controls")
+    inputs.legend(ncols=_TRACES)
+    grid[0, 0].set(title=f"{horizon}-step predictions on held-out data")
+    grid[0, 0].legend(ncols=3)
+    grid[-2, 1].set(xlabel="steps ahead")
+    grid[-2, 1].tick_params(labelbottom=True)
+    key.legend(*grid[0, 1].get_legend_handles_labels(), loc="center", frameon=False)
+    key.set_axis_off()
+    return figure
+
+
+def _text(name: str) -> str:
+    return name.replace("$", r"\$")  # a dollar sign would start a formula

@@ -6,18 +6,19 @@ import torch
 
 from convexgraph.checks import check_finite
 from convexgraph.files import WEIGHTS, PathLike, read_tensors, write_tensors
-from convexgraph.nn import ICGRNN
+from convexgraph.nn import ARX, ICGRNN, LogModel
 from convexgraph.solvers import QPSolver
 
 PRETRAINED = ("heat", "joule", "radiating", "heat-grnn", "qp")
-_KINDS = {"ICGRNN": ICGRNN, "QPSolver": QPSolver}
+_KINDS = {kind.__name__: kind for kind in (ICGRNN, LogModel, ARX, QPSolver)}
 
 
-def save(model: ICGRNN | QPSolver, path: PathLike) -> None:
+def save(model: ICGRNN | LogModel | ARX | QPSolver, path: PathLike) -> None:
     """Write `model` to `path`. A file already there stays whole until the new one is complete."""
     if type(model) not in _KINDS.values():
         raise TypeError(
-            f"save takes an ICGRNN or a QPSolver and then a path, not a {type(model).__name__}"
+            "save takes an ICGRNN, a model of a log or a QPSolver, and then a path, "
+            f"not a {type(model).__name__}"
         )
     tensors = model.state_dict()
     for name, tensor in tensors.items():

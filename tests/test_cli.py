@@ -5,22 +5,7 @@ import sys
 import pytest
 
 import convexgraph as cg
-from convexgraph.cli import main
 from convexgraph.reproduce import EXPERIMENTS
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Run the command in an empty folder, and return its exit value and what it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["convexgraph", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, capsys.readouterr().out
-
-    return command
 
 
 def test_the_demo_controls_the_plant_and_draws_it(run, tmp_path):
@@ -79,5 +64,5 @@ def test_a_bad_output_path_is_refused_before_the_work(run):
 
 
 def test_importing_leaves_the_slow_libraries_for_later():
-    script = "import sys, convexgraph; print({'cvxpy', 'matplotlib'} & set(sys.modules))"
+    script = "import sys, convexgraph; print({'cvxpy', 'matplotlib', 'pandas'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -12,6 +12,7 @@ from convexgraph.nn.graphs import Graph
 from convexgraph.nn.icgrnn import ICGRNN
 from convexgraph.nn.icnn import FICNN, PICNN
 from convexgraph.nn.linear import LinearModel
+from convexgraph.nn.logged import ARX, LogModel
 from convexgraph.nn.model import Model
 from convexgraph.nn.module import ConvexModule
 from convexgraph.nn.recurrent import ICRNN, Recurrent
@@ -20,6 +21,7 @@ from convexgraph.nn.rollout import Rollout
 from convexgraph.nn.signals import Signal
 
 __all__ = [
+    "ARX",
     "FICNN",
     "ICGCN",
     "ICGIN",
@@ -40,6 +42,7 @@ __all__ = [
     "Graph",
     "GraphModel",
     "LinearModel",
+    "LogModel",
     "Model",
     "PReLU",
     "Pool",

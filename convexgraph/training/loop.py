@@ -16,7 +16,14 @@ from convexgraph.nn import project
 from convexgraph.nn.learned import Learned
 from convexgraph.progress import progress_bar
 from convexgraph.training.checkpoint import TrainingState, fingerprint
-from convexgraph.training.windows import group_runs, hold_out, prediction_error, random_errors
+from convexgraph.training.processes import Processes
+from convexgraph.training.windows import (
+    group_runs,
+    hold_out,
+    prediction_error,
+    random_windows,
+    window_errors,
+)
 
 _VALIDATIONS = 25
 
@@ -36,7 +43,7 @@ class FitResult:
     curve: tuple[tuple[int, float], ...]
 
 
-def fit(
+def fit_network(
     model: Learned,
     data: Recording | Sequence[Recording],
     *,
@@ -52,7 +59,8 @@ def fit(
     """Train `model` in place with Adam, on the RMS error of multi-step predictions.
 
     A new model takes its units from `data`. One that was fitted before keeps its own, and is
-    fine-tuned.
+    fine-tuned. Under `torchrun`, the processes share each batch, and all end with the weights
+    that one alone would reach from the first process's model.
 
     Args:
         data: runs of the plant. Their layouts, sizes and lengths may differ.
@@ -85,6 +93,8 @@ def fit(
     settings = {**counts, **model.config, "lr": lr, "seed": seed}
     optimizer = torch.optim.Adam(model.parameters(), lr, betas=(0.9, 0.99), fused=True)
     state = TrainingState(model, optimizer, fingerprint(settings, training + held_out))
+    processes = Processes.join()
+    shared = processes.share(model, batch_size)
     if checkpoint is not None and Path(checkpoint).exists():
         state.read(checkpoint)
     else:
@@ -93,6 +103,8 @@ def fit(
         state.record(0, prediction_error(model, held_out, horizon))
 
     done = state.curve[-1][0]
+    processes.check_equal((state.fingerprint, done))
+    progress = progress and processes.rank == 0
     try:
         with progress_bar("training", steps, shown=progress, done=done) as advance:
             for step in range(done + 1, steps + 1):
@@ -100,10 +112,14 @@ def fit(
                 optimizer.param_groups[0]["lr"] = lr * share
                 rng = np.random.default_rng([seed, step])
                 with torch.enable_grad():
-                    _descend(state, random_errors(model, training, horizon, batch_size, rng), step)
+                    run, rows, starts = random_windows(training, span, batch_size, rng)
+                    own = processes.own(rows), processes.own(starts)
+                    errors = window_errors(shared, run, *own, model.window, horizon)
+                    _, unit = model.scales.readings(errors.dtype)
+                    _descend(state, processes.rms(errors / unit), step)
                 if step % math.ceil(steps / _VALIDATIONS) == 0 or step == steps:
                     state.record(step, prediction_error(model, held_out, horizon))
-                    if checkpoint is not None:
+                    if checkpoint is not None and processes.rank == 0:
                         state.write(checkpoint)
                 advance(f"validation error {state.curve[-1][1]:.2%}")
     finally:
@@ -112,9 +128,7 @@ def fit(
     return FitResult(model, min(error for _, error in state.curve), tuple(state.curve))
 
 
-def _descend(state: TrainingState, errors: torch.Tensor, step: int) -> None:
-    _, unit = state.model.scales.readings(errors.dtype)
-    loss = torch.linalg.vector_norm(errors / unit) / errors.numel() ** 0.5
+def _descend(state: TrainingState, loss: torch.Tensor, step: int) -> None:
     state.optimizer.zero_grad()
     loss.backward()
     if not torch.nn.utils.clip_grad_norm_(state.model.parameters(), 1.0).isfinite():

@@ -10,7 +10,7 @@ from convexgraph.files import PathLike
 from convexgraph.nn import ICGRNN
 from convexgraph.plants import Heat, Joule, Plate, Radiating, excite
 from convexgraph.seeding import seeded
-from convexgraph.training.loop import FitResult, fit
+from convexgraph.training.loop import FitResult, fit_network
 
 _RUN_STEPS = 100
 _BOUNDS = (0.0, 50.0)
@@ -64,7 +64,7 @@ def train(
     data = simulate(recipe.plant, min(400, 4 + steps // 10), 16, generator)
     with seeded(seed):
         model = ICGRNN(**recipe.model)
-    return fit(
+    return fit_network(
         model,
         data,
         validation=validation,

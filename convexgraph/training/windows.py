@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from convexgraph.checks import check_count
 from convexgraph.data import History, Layout, Recording, check_history
@@ -64,15 +64,15 @@ def hold_out(groups: Sequence[Recording], least: int) -> tuple[list[Recording], 
     return before, after
 
 
-def random_errors(
-    model: Learned, groups: Sequence[Recording], horizon: int, count: int, rng: np.random.Generator
-) -> Tensor:
-    """Prediction errors on `count` random windows from one group. All windows are as likely."""
-    shapes = [(len(g.states), g.states.shape[1] - model.window - horizon + 1) for g in groups]
+def random_windows(
+    groups: Sequence[Recording], span: int, count: int, rng: np.random.Generator
+) -> tuple[Recording, Tensor, Tensor]:
+    """One group, and the runs and first steps of `count` windows in it. All are as likely."""
+    shapes = [(len(g.states), g.states.shape[1] - span + 1) for g in groups]
     sizes = np.prod(shapes, axis=1)
     chosen = rng.choice(len(groups), p=sizes / sizes.sum())
     rows, starts = (torch.from_numpy(rng.integers(size, size=count)) for size in shapes[chosen])
-    return _errors(model, groups[chosen], rows, starts, horizon)
+    return groups[chosen], rows, starts
 
 
 @torch.no_grad()
@@ -88,7 +88,7 @@ def prediction_error(model: Learned, data: Recording | Sequence[Recording], hori
         starts = torch.arange(0, run.states.shape[1] - model.window - horizon + 1, horizon)
         windows = torch.cartesian_prod(torch.arange(len(run.states)), starts)
         for part in windows.split(_WINDOWS_AT_ONCE):
-            errors = _errors(model, run, part[:, 0], part[:, 1], horizon)
+            errors = window_errors(model, run, part[:, 0], part[:, 1], model.window, horizon)
             total, count = total + float(errors.double().square().sum()), count + errors.numel()
     deviation = float(torch.cat([run.states.flatten() for run in groups]).double().std())
     if not deviation > 0:
@@ -98,8 +98,10 @@ def prediction_error(model: Learned, data: Recording | Sequence[Recording], hori
     return float((total / count) ** 0.5 / deviation)
 
 
-def _errors(model: Learned, run: Recording, rows: Tensor, starts: Tensor, horizon: int) -> Tensor:
-    window = model.window
+def window_errors(
+    model: nn.Module, run: Recording, rows: Tensor, starts: Tensor, window: int, horizon: int
+) -> Tensor:
+    """Prediction errors on the windows that begin at `starts` in the runs `rows`."""
     times = starts[:, None] + torch.arange(window + horizon)
     states, controls = run.states[rows[:, None], times], run.controls[rows[:, None], times]
     sensors, actuators = (positions[rows] for positions in run.layout.tensors().values())

@@ -1,40 +1,34 @@
-"""The `convexgraph` command."""
+"""The commands that control a heated plate with a model that reads positions."""
 
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import typer
 
 from convexgraph import comparison
 from convexgraph.checks import check_choice
+from convexgraph.cli.options import (
+    FIGURE_HELP,
+    FigureFile,
+    Force,
+    Seed,
+    check_figure,
+    check_new,
+    draw,
+)
 from convexgraph.data import History, Layout
 from convexgraph.demo import HORIZON, run_demo
 from convexgraph.design import optimize_design
-from convexgraph.files import check_writable
-from convexgraph.layers import MPCLayer, SolveError
+from convexgraph.layers import MPCLayer
 from convexgraph.layout_files import load_layout
 from convexgraph.nn import ICGRNN
 from convexgraph.problems.costs import Effort, Shortfall, Tracking
 from convexgraph.solvers import SOLVERS, Adam
-from convexgraph.storage import PRETRAINED, load, pretrained, save
+from convexgraph.storage import PRETRAINED, load, pretrained
 from convexgraph.tables import print_table
-from convexgraph.training import qp, recipes
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-app = typer.Typer(
-    help="Input-convex graph networks as differentiable MPC layers.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Decides every random draw.")]
 Count = Annotated[int, typer.Option(min=1, max=400)]
-Force = Annotated[bool, typer.Option("--force", help="Replace an existing file.")]
 ModelName = Annotated[str, typer.Option(help="A shipped model's name, or a model file.")]
 LayoutFile = Annotated[
     Path | None, typer.Option(help="A CSV file with the columns kind, x and y; else a random one.")
@@ -47,12 +41,8 @@ Reference = Annotated[float, typer.Option(help="The reading to aim for, from res
 Weight = Annotated[
     float | None, typer.Option(help="Effort's weight; 2.5e-8 for tracking, 1e-3 for shortfall.")
 ]
-_FIGURE_HELP = "The figure: .png, .pdf or .svg."
-FigureFile = Annotated[Path, typer.Option("--output", "-o", help=_FIGURE_HELP)]
-_FIGURE_TYPES = (".png", ".pdf", ".svg")
 
 
-@app.command()
 def demo(
     output: FigureFile = Path("demo.png"),
     sensors: Count = 50,
@@ -63,7 +53,7 @@ def demo(
     """Control a heat plant in closed loop with the shipped model."""
     from convexgraph.plots import episode_figure
 
-    _check_figure(output)
+    check_figure(output)
     result = run_demo(sensors, heaters, steps, seed)
     episode = result.episode
     rows = {
@@ -74,16 +64,15 @@ def demo(
         "Cone against KKT gradient": f"{result.gradient_gap:.1e} (relative)",
     }
     print_table(None, rows.items(), f"{sensors} sensors, {heaters} heaters, horizon {HORIZON}")
-    _draw(episode_figure(result.plant, episode, result.reference), output)
+    draw(episode_figure(result.plant, episode, result.reference), output)
 
 
-@app.command()
 def design(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The best layout so far, as CSV.")
     ] = Path("design.csv"),
     figure: Annotated[
-        Path | None, typer.Option(help=f"{_FIGURE_HELP} By default, beside the layout.")
+        Path | None, typer.Option(help=f"{FIGURE_HELP} By default, beside the layout.")
     ] = None,
     model: ModelName = "heat",
     layout: LayoutFile = None,
@@ -101,8 +90,8 @@ def design(
     """Move the heaters to where they control best. Ctrl-C keeps the best layout so far."""
     from convexgraph.plots import design_figure
 
-    _check_new(output, force)
-    _check_figure(figure := figure or output.with_suffix(".png"))
+    check_new(output, force)
+    check_figure(figure := figure or output.with_suffix(".png"))
     if figure.resolve() == output.resolve():
         raise ValueError(f"the figure would replace the layout {output}: name a .csv file")
     mpc, start = _layer(model, cost, effort), _layout(layout, sensors, heaters, seed)
@@ -115,12 +104,11 @@ def design(
     }
     print_table(None, rows.items(), f"{start.n_sensors} sensors, {start.n_actuators} heaters")
     print(f"Layout: {output}")
-    _draw(design_figure(best), figure)
+    draw(design_figure(best), figure)
     if best.interrupted:
         raise typer.Exit(130)
 
 
-@app.command()
 def compare(
     solvers: Annotated[
         list[str] | None,
@@ -141,7 +129,7 @@ def compare(
     """Solve one control problem with several solvers, and plot cost against time."""
     from convexgraph.plots import comparison_figure
 
-    _check_figure(output)
+    check_figure(output)
     mpc, nodes = _layer(model, cost, effort), _layout(layout, sensors, heaters, seed)
     settings = {}
     for title in solvers or comparison.DEFAULT_SOLVERS:
@@ -152,70 +140,7 @@ def compare(
     result = comparison.compare(
         mpc, nodes, past, reference, solvers=settings, gradients=gradients, seed=seed
     )
-    _draw(comparison_figure(result), output)
-
-
-@app.command()
-def reproduce(
-    name: Annotated[
-        str,
-        typer.Argument(
-            help="table1, figure2 to figure5, table2, table2-adam, section5 or unrolled."
-        ),
-    ],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help=f"{_FIGURE_HELP} NAME.png by default.")
-    ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="A few seconds' worth.")] = False,
-    data: Annotated[
-        Path | None, typer.Option(help="For table1: PyTorch Geometric's folder of data sets.")
-    ] = None,
-    only: Annotated[list[str] | None, typer.Option(help="For table1: a data set.")] = None,
-    seed: Seed = 40_000,
-) -> None:
-    """Run one of the published experiments that this library builds on."""
-    from convexgraph.reproduce import EXPERIMENTS
-    from convexgraph.reproduce.classification import table1
-
-    check_choice("the experiment", name, ["table1", *EXPERIMENTS])
-    if (name == "table1") != (data is not None) or (only and data is None):
-        raise ValueError("table1 needs --data, and no other experiment takes that or --only")
-    _check_figure(output := output or Path(f"{name}.png"))
-    report = table1(quick, seed, data, only or ()) if data else EXPERIMENTS[name](quick, seed)
-    print_table(report.header, report.rows, report.title)
-    _draw(report.figure, output)
-
-
-@app.command()
-def train(
-    plant: Annotated[
-        Literal["heat", "joule", "radiating", "heat-grnn", "qp"],
-        typer.Argument(
-            help="The plant to model; heat-grnn has no constraint, and qp is the solver."
-        ),
-    ] = "heat",
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The model; PLANT.safetensors by default.")
-    ] = None,
-    steps: Annotated[
-        int | None, typer.Option(min=1, help="Training steps; the shipped model's by default.")
-    ] = None,
-    seed: Seed = 0,
-    force: Force = False,
-) -> None:
-    """Train a model. The defaults make the shipped one. A plant's resumes after a break."""
-    _check_new(output := output or Path(f"{plant}.safetensors"), force)
-    if plant == "qp":
-        solver, error = qp.train_solver(steps or qp.STEPS, seed)
-        save(solver, output)
-        print(f"Validation error: {error:.1e}\nModel: {output}")
-        return
-    checkpoint = output.with_name(f"{output.name}.checkpoint")
-    result = recipes.train(plant, steps=steps, seed=seed, checkpoint=checkpoint)
-    save(result.model, output)
-    checkpoint.unlink()
-    print(f"Validation error: {result.error:.2%} of the readings' standard deviation")
-    print(f"Model: {output}")
+    draw(comparison_figure(result), output)
 
 
 def _layer(model: str, goal: str, effort: float | None) -> MPCLayer:
@@ -223,7 +148,9 @@ def _layer(model: str, goal: str, effort: float | None) -> MPCLayer:
         raise FileNotFoundError(f"{model} is neither a file nor one of {', '.join(PRETRAINED)}")
     network = pretrained(model) if model in PRETRAINED else load(model)
     if not isinstance(network, ICGRNN):
-        raise ValueError(f"{model} is a solver: name the model of a plant")
+        raise ValueError(
+            f"{model} is a {type(network).__name__}: name the model of a plant that reads positions"
+        )
     term, usual = (Tracking(), 2.5e-8) if goal == "tracking" else (Shortfall(), 1e-3)
     cost = term + Effort(usual if effort is None else effort)
     return MPCLayer(network.requires_grad_(False), cost, horizon=HORIZON)
@@ -234,28 +161,3 @@ def _layout(path: Path | None, sensors: int, heaters: int, seed: int) -> Layout:
         return load_layout(path)
     generator = torch.Generator().manual_seed(seed)
     return Layout.random(sensors, heaters, generator=generator, dtype=torch.float64)
-
-
-def _check_new(path: Path, force: bool) -> None:
-    check_writable(path)
-    if path.exists() and not force:
-        raise FileExistsError(f"{path} exists: give another --output, or replace it with --force")
-
-
-def _check_figure(path: Path) -> None:
-    check_writable(path)
-    if path.suffix.lower() not in _FIGURE_TYPES:
-        raise ValueError(f"cannot draw to {path}: end its name in {', '.join(_FIGURE_TYPES)}")
-
-
-def _draw(figure: "Figure", path: Path) -> None:
-    figure.savefig(path, dpi=110)
-    print(f"Figure: {path}")
-
-
-def main() -> None:
-    """Run the command, and show what users can mend as one line and no traceback."""
-    try:
-        app()
-    except (ValueError, OSError, FloatingPointError, SolveError) as error:
-        sys.exit(f"error: {error}")

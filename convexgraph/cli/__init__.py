@@ -1,0 +1,28 @@
+"""The `convexgraph` command."""
+
+import sys
+
+import typer
+
+from convexgraph.cli.experiments import reproduce, train
+from convexgraph.cli.fitting import fit
+from convexgraph.cli.planning import plan
+from convexgraph.cli.plates import compare, demo, design
+from convexgraph.layers import SolveError
+
+app = typer.Typer(
+    help="Input-convex graph networks as differentiable MPC layers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, fit, plan, design, compare, reproduce, train):
+    app.command()(command)
+
+
+def main() -> None:
+    """Run the command, and show what users can mend as one line and no traceback."""
+    try:
+        app()
+    except (ValueError, OSError, FloatingPointError, SolveError) as error:
+        sys.exit(f"error: {error}")
