@@ -46,6 +46,7 @@ nav:
       - mpc.md
       - control.md
       - design.md
+      - logs.md
       - models.md
       - networks.md
       - extending.md
