@@ -61,6 +61,7 @@ nav:
       - examples/fine_tuning.md
       - examples/cone_against_adam.md
       - examples/heater_placement.md
+      - examples/log_to_controller.md
   - Background:
       - mathematics.md
       - results.md

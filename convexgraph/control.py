@@ -11,6 +11,7 @@ from convexgraph.checks import as_floating, check_count
 from convexgraph.data import History, Layout, check_history
 from convexgraph.layers import MPCLayer, Plan
 from convexgraph.nn import LinearModel
+from convexgraph.nn.logged import Logged
 from convexgraph.plants.connection import Connection
 from convexgraph.progress import progress_bar
 from convexgraph.schedules import schedule
@@ -64,7 +65,7 @@ def closed_loop(
         plant: an object whose `reset()` and `step(controls)` return the readings, or a Gymnasium
             environment. If the readings are tensors, so are the controls, and gradients flow
             through the whole run. Otherwise it gets NumPy arrays, and nothing has a gradient.
-        layout: by default the plant's own, if it has one.
+        layout: by default the plant's own, if it has one. A model of a log gets none.
         past: what led up to the reset, whose readings replace the last ones here. By default
             those readings and the first disturbances have held steady, under controls of 0.
         disturbances: those that act on the plant, which the history records.
@@ -80,7 +81,8 @@ def closed_loop(
         raise ValueError("there is a forecast but no disturbances: pass what really acts as well")
     known = [past.states] if isinstance(past, History) else [*mpc.parameters(), *mpc.buffers()]
     link = Connection(plant, next((tensor.device for tensor in known if tensor.ndim), None))
-    layout = link.layout if layout is None else layout
+    if layout is None and not isinstance(mpc.model, Logged):
+        layout = link.layout
     limits = {"bounds": bounds, "floor": floor, "ceiling": ceiling, "budget": budget, "rate": rate}
     given = {"reference": reference, "cost": cost, "disturbances": disturbances} | limits
     schedules = {

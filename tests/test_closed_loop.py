@@ -135,6 +135,14 @@ def test_the_past_gives_the_last_control_and_the_reset_gives_the_reading():
     assert_close(episode.plans[0].states[0], episode.states[0])
 
 
+def test_a_model_of_a_log_gets_no_layout_from_the_plate():
+    model = cg.LogModel({"sensors": ("a", "b"), "controls": ("u",)}, window=2)
+    mpc = cg.MPCLayer(model, cg.Effort(1, target=0.5), horizon=1)
+    with torch.no_grad():
+        episode = cg.closed_loop(mpc, cg.plants.Heat(cg.Layout.random(2, 1)), steps=2)
+    assert_close(episode.controls, torch.full((2, 1), 0.5))
+
+
 @pytest.mark.parametrize(
     ("plant", "given", "message"),
     [

@@ -120,6 +120,17 @@ def forecast(wrap, device):
     return partial(planned, mpc, None, past, 0.1, disturbances=[[0.5], [1.0]])
 
 
+@case(convex=False, concave=True)
+def logged(concave, device):
+    schema = {"sensors": ("a", "b"), "controls": ("u",), "disturbances": ("d",)}
+    model = cg.LogModel(schema, 2, concave)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    past = cg.History(*(normal(2, k).to(device).requires_grad_() for k in (2, 1, 1)))
+    mpc = layer(model, device, cg.Tracking() + cg.Effort(1.0))
+    return partial(planned, mpc, None, past, 0.1, disturbances=0.5)
+
+
 @case(dense={}, sparse={"neighbours": 2})
 def fit(rule, device):
     layout, _, reference = heat_case(0)

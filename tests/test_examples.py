@@ -113,3 +113,11 @@ def test_heater_placement(run):
     found = run(steps=15, starts=1, scenarios=2, held_out=3)
     assert found["errors"]["designed"].mean() < 0.8 * found["errors"]["random"].mean()
     assert found["best"].disagreement < 1e-7
+
+
+def test_log_to_controller(run):
+    found = run(logged_hours=150, test_hours=22, window=2, horizon=6)
+    errors, scores = found["fitted"].errors, found["scores"]
+    assert (errors[found["fitted"].chosen] < 0.2 * errors["persistence"]).all()
+    assert scores["MPC"][0] < 0.9 * scores["thermostat"][0]
+    assert scores["MPC"][1] < 0.1

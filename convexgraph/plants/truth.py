@@ -10,10 +10,7 @@ from convexgraph.data import History, Layout, check_history, common_dtype
 from convexgraph.nn import Curvature, Model, Rollout
 from convexgraph.nn.linear import linear_rollout
 from convexgraph.plants.heat import Heat
-from convexgraph.plants.plate import Plate
-
-# The slowest mode falls by a factor of 1e17 in this many steps.
-_MEMORY = 200
+from convexgraph.plants.plate import MEMORY, Plate
 
 
 def true_model(plant: type[Plate]) -> Callable[[Layout, History, Tensor], Tensor]:
@@ -28,7 +25,7 @@ def true_model(plant: type[Plate]) -> Callable[[Layout, History, Tensor], Tensor
 
 
 class _Modes(Model):
-    window, position_range = _MEMORY, (-0.5, 0.5)
+    window, position_range = MEMORY, (-0.5, 0.5)
 
     @property
     def curvature(self) -> Curvature:
@@ -53,7 +50,7 @@ class _Modes(Model):
 
 
 class _Replay:
-    window, position_range = _MEMORY, (-0.5, 0.5)
+    window, position_range = MEMORY, (-0.5, 0.5)
 
     def __init__(self, plant: type[Plate]) -> None:
         self.plant = plant
