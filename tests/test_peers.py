@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import multiprocessing
 import os
 import time
 from dataclasses import replace
@@ -102,6 +103,7 @@ def prepare(task, fault):
 
 
 def test_a_run_outlives_its_peers_and_resumes(tmp_path, monkeypatch, capsys):
+    multiprocessing.set_forkserver_preload([__name__])
     (task, plan), worker = tiny("paper"), Worker()
     job = Job(__name__, {"fault": "hang"}, task, plan.cost, 0.01, 300, False)
     assert worker.run(job)["late"]

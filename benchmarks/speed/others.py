@@ -15,7 +15,6 @@ from convexgraph.nn import Circuit
 from convexgraph.nn.operators import Dense, Mix
 from convexgraph.seeding import seeded
 
-NOMINAL_ITERATIONS = 5
 _TRAINING_STEPS = 100
 _SIDE = 1000
 _START_UP = """
@@ -29,6 +28,7 @@ from benchmarks.common import draw_case
 case = draw_case("Tracking", {seed})
 times.append(time.perf_counter())
 layer = case.layer(cg.pretrained("heat").requires_grad_(False))
+times.append(time.perf_counter())
 plan = layer(case.layout, case.past, case.reference.requires_grad_())
 times.append(time.perf_counter())
 plan.controls.sum().backward()
@@ -76,9 +76,10 @@ def start_up(seed: int) -> dict[str, float]:
         empty, *later = ([float(word) for word in run().split()] for _ in range(3))
     filled = [median(times) for times in zip(*later, strict=True)]
     found = {"`import torch`": filled[0], "then `import convexgraph`": filled[1]}
+    found["then `pretrained`"] = filled[3]
     for name, times in (("empty", empty), ("filled", filled)):
-        found[f"first solve, with the model's loading: {name} Numba cache"] = times[3]
-        found[f'first backward, "cone": {name} Numba cache'] = times[4]
+        found[f"first solve: {name} Numba cache"] = times[4]
+        found[f'first backward, "cone": {name} Numba cache'] = times[5]
     return found
 
 

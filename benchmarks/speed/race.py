@@ -111,7 +111,7 @@ def _turn(
                 outcome["violations"] = formulas.violation(*pair, task.data)
         tried.append(outcome | {"setting": setting})
         if _state(task, best, outcome) == "accurate":
-            cap = min(cap, outcome["seconds"])
+            cap, patience = min(cap, outcome["seconds"]), _PATIENCE / 4 + outcome["seconds"]
     tried.sort(key=lambda one: (STATES.index(_state(task, best, one)), one.get("seconds", 0)))
     return tried[0]
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks.common import print_table
-from benchmarks.speed.others import NOMINAL_ITERATIONS
 from benchmarks.speed.race import CONTESTANTS, STATES, Outcome
 from benchmarks.speed.rows import ROWS
 
 _LEAST_LEAD = 2
+# The fewest iterations that a dense method can take, and what a plain one takes.
+_NOMINAL_ITERATIONS = (1, 5)
 # The row, our entry, the peer, and how many times faster we mean to be.
 _TARGETS = [
     ("paper", "ours", "adam", 300),
@@ -69,15 +70,17 @@ def print_tables(rows: dict[str, Any], others: dict[str, float]) -> None:
             header = ["Row", *(CONTESTANTS[name].title for name in names), "Fastest peer"]
             print_table(header, (_line(key, result, names) for key, result in some.items()))
     if rows:
-        print("\nThe fastest settings, and builds, which are in no time above")
+        print("\nThe fastest settings, and builds (in no time above; short where reused)")
         print_table(["Row", "Plan moved by", "L-BFGS-B", "cvxpylayers", "IPOPT"], _set_ups(rows))
     if others:
         print_table(["Job", "Time"], ([job, _time(seconds)] for job, seconds in others.items()))
     if "paper" in rows:
         rates, ours = rows["paper"]["rates"], score(rows["paper"], "ours")
-        flops = NOMINAL_ITERATIONS * rates["iteration"]
-        work = f"{NOMINAL_ITERATIONS} dense Gauss-Newton iterations, {flops / 1e9:.2f} GFLOP"
-        lines = {f"our cold 50 x 50 solve, nominal: {work}": flops / ours.seconds}
+        work = f"dense Gauss-Newton iteration of {rates['iteration'] / 1e9:.2f} GFLOP"
+        lines = {
+            f"ours, cold, nominal: {count} x a {work}": count * rates["iteration"] / ours.seconds
+            for count in _NOMINAL_ITERATIONS
+        }
         lines |= {f"matrix product, {name}": rates[name] for name in ("float32", "float64")}
         print_table(["Arithmetic", "GFLOP/s"], ([k, f"{v / 1e9:.0f}"] for k, v in lines.items()))
     if rows:

@@ -18,7 +18,7 @@ from benchmarks.common import BOUNDS
 from benchmarks.speed import formulas
 from benchmarks.speed.formulas import LIMIT_TOLERANCE, QUADRATIC, TORCH
 from benchmarks.speed.rows import Term
-from benchmarks.speed.tasks import Referee, Solve, Task, select, tangent
+from benchmarks.speed.tasks import NotApplicableError, Referee, Solve, Task, select, tangent
 from convexgraph.nn import Rollout
 
 _METHODS = {
@@ -34,6 +34,8 @@ _ITERATIONS, _HALVINGS = 100, 12
 
 
 def prepare(task: Task, method: str = "active set") -> Solve:
+    if task.row.gradient and method == "interior point":
+        raise NotApplicableError("its gradient is 60 % off at paper size, even at 1e-12")
     task, leaf = task.live()
     whole, data, terms = task.rollout(), task.rows(), task.row.terms
     shapes = tuple((name, part.shape[1:]) for name, part in data.items())
