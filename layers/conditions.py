@@ -30,7 +30,7 @@ class Conditions(NamedTuple):
 def conditions(problem: ControlProblem, point: Point) -> Conditions:
     variables, hinges = point.variables.clone().requires_grad_(), problem.hinges
     controls, sides = problem.controls(variables), active_sides(problem, point)
-    states, inputs = problem.dynamics.evaluate(controls, point.above.clone())
+    states, inputs = problem.dynamics.traced(controls, point.above.clone())
     values = hinges.values(states, variables)
     lifted, _ = held_units(point) if len(problem) else (variables[:, :0].long(), None)
     inputs = inputs.gather(1, lifted) if lifted.shape[1] else variables[:, :0]

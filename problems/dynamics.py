@@ -45,6 +45,12 @@ class Network:
     def evaluate(self, controls: Tensor, sides: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.units.evaluate(controls, sides)
 
+    def traced(self, controls: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
+        """`evaluate`, for one gradient in the controls with a graph, and then one backward pass."""
+        from convexgraph.nn.traced import traced
+
+        return traced(self.units, controls, sides)
+
     def near(self, controls: Tensor, inputs: Tensor, sides: Tensor) -> Piece:
         return Piece(self.units, sides, inputs)
 
@@ -63,6 +69,8 @@ class Opaque:
 
     def evaluate(self, controls: Tensor, sides: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.function(controls), controls[:, :0]
+
+    traced = evaluate
 
     def near(self, controls: Tensor, inputs: Tensor, sides: Tensor) -> "OpaquePiece":
         return OpaquePiece(self.function, controls)

@@ -24,21 +24,30 @@ class Piece:
     """
 
     def __init__(self, units: Units, sides: Tensor, inputs: Tensor) -> None:
-        self.units, self._bendings = units, None
-        if units.any_smooth:
-            first, second = smooth_derivatives(inputs)
-            sides, self._bendings = first.where(units.smooth, sides), second * units.smooth
-        self.sides, self.gains = sides, units.gains(sides)
+        self.units, self.sides, self._inputs = units, units.sides(sides, inputs), inputs
+
+    @cached_property
+    def gains(self) -> list[dict[int, Tensor]]:
+        return self.units.gains(self.sides)
+
+    @cached_property
+    def _shares(self) -> Tensor:
+        return self.sides.double()
 
     def pull(self, readings: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Carry cotangents of the readings, and of the units' inputs, back to the controls.
 
         Axes before the batch axis are separate cotangents.
         """
+        if tape := self.units.tape(readings):
+            return tape.pull(self._shares, readings, inputs)[0]
         return from_nodes(self._pull(readings, inputs)[0][0]).flatten(-2)
 
     def pull_with_caps(self, readings: Tensor, inputs: Tensor | None) -> tuple[Tensor, Tensor]:
         """The same, and for each unit, (1 - slope) times the cotangent of its output."""
+        if tape := self.units.tape(readings):
+            pulled, outputs = tape.pull(self._shares, readings, inputs, outputs=True)
+            return pulled, outputs.mul_(self.units.bends)
         drive, cell, decoder = self._pull(readings, inputs)
         outputs = self.units.flatten(drive, cell, decoder, readings, outputs=True)
         return from_nodes(drive[0]).flatten(-2), outputs * self.units.bends
@@ -67,6 +76,8 @@ class Piece:
     def unit_rows(self, chosen: Tensor) -> Tensor:
         """The gradients of the inputs of the units `chosen`, `(batch, count, steps · m)`."""
         units, like = self.units, self.units.rollout.initial
+        if chosen.numel() and (tape := units.tape(chosen)):
+            return tape.unit_rows(self._shares, chosen)
         rows = [like.new_empty(0, len(chosen), units.steps * units.rollout.n_actuators)]
         for part in chosen.T.split(_ROWS_AT_ONCE) if chosen.shape[1] else ():
             seeds = like.new_zeros(*part.shape, units.count).scatter_(-1, part.unsqueeze(-1), 1.0)
@@ -87,10 +98,14 @@ class Piece:
         """∂readings/∂controls, `(batch, steps · n, steps · m)`. It is block lower triangular."""
         return jacobian_of(self.units, self.gains, len(self.sides), steady=self.is_steady)
 
+    def bendings(self, readings: Tensor, inputs: Tensor | None) -> Tensor:
+        """The second derivative, in each unit's input, of what `pull` differentiates."""
+        second = smooth_derivatives(self._inputs)[1] * self.units.smooth
+        return self.pull_with_caps(readings, inputs)[1] * second
+
     def derivatives(self, readings: Tensor, inputs: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The Jacobian, and the Hessian of what `pull` differentiates, or None if that is zero."""
-        if self._bendings is None:
+        if not self.units.any_smooth:
             return self.jacobian(), None
-        weights = self.pull_with_caps(readings, inputs)[1] * self._bendings
-        by_slot = self.units.split(weights, outputs=False)
+        by_slot = self.units.split(self.bendings(readings, inputs), outputs=False)
         return jacobian_and_hessian(self.units, self.gains, by_slot, len(self.sides))

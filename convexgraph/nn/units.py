@@ -6,12 +6,17 @@ Everything here has one batch axis. Controls are `(batch, steps · m)`, readings
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from convexgraph.nn.circuit import PerLayer, accumulate
+from convexgraph.nn.operators import smooth_derivatives
 from convexgraph.nn.rollout import Rollout, from_nodes
+
+if TYPE_CHECKING:
+    from convexgraph.nn.tape import Tape
 
 
 class Units:
@@ -50,6 +55,28 @@ class Units:
         step = flags.repeat_interleave(torch.tensor(self._sizes, dtype=torch.long))
         return step.repeat(self.steps).to(self.rollout.initial.device)
 
+    def tape(self, like: Tensor) -> "Tape | None":
+        """The compiled reading, if it suits the rows of `like`, and autograd is not watching."""
+        if torch.is_grad_enabled() or not self.compiles(like):
+            return None
+        return self._tape if self._tape.suits(like) else None
+
+    def compiles(self, like: Tensor) -> bool:
+        """Whether a `Tape` can run the rows of `like`."""
+        initial = self.rollout.initial
+        return like.ndim == 2 and initial.is_cpu and initial.dtype == torch.float64
+
+    @cached_property
+    def _tape(self) -> "Tape":
+        # Importing Numba takes a moment, which those who solve nothing should not pay.
+        from convexgraph.nn.tape import Tape
+
+        return Tape(self.rollout)
+
+    def sides(self, sides: Tensor, inputs: Tensor) -> Tensor:
+        """The `sides` of the PReLU units, and those that the smooth ones have at `inputs`."""
+        return smooth_derivatives(inputs)[0].where(self.smooth, sides) if self.any_smooth else sides
+
     def gains(self, sides: Tensor) -> list[dict[int, Tensor]]:
         """Each unit's derivative, for each circuit by slot."""
         if sides.dtype == torch.bool:
@@ -58,6 +85,8 @@ class Units:
 
     def evaluate(self, controls: Tensor, sides: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The readings, and each unit's input. `sides` holds each PReLU unit on a line."""
+        if tape := self.tape(controls):
+            return tape.run(controls, sides)
         series = controls.unflatten(-1, (self.steps, self.rollout.n_actuators))
         drive, cell, decoder = self.rollout.run(
             series, None if sides is None else self.gains(sides)
