@@ -5,64 +5,104 @@
 Each returns p, y and z.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from convexgraph.problems.active import DEPENDENT, ActiveProblem
-from convexgraph.problems.batched import diagonal, leading, left_product, right_product
+from convexgraph.problems.batched import (
+    diagonal,
+    leading,
+    left_product,
+    right_product,
+    take_columns,
+    take_rows,
+)
 from convexgraph.problems.errors import SolveError
 from convexgraph.problems.whitened import Whitening
 
 _CONE_TOLERANCE = 1e-8
 _REFINED = 1e-9
+_CONE_ENTRIES = 200_000
+# From whitened rows and a whitened cotangent to p and y.
+_Method = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def kkt_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Eliminate the bounds, factorise K, and project onto rows that may depend on each other."""
-    free = active.sides == 0
-    hessian = active.hessian * (free.unsqueeze(1) & free.unsqueeze(2))
-    diagonal(hessian).copy_(diagonal(active.hessian))
-    whitening = Whitening(hessian)
-    rows, lengths = whitening.rows(active.rows * free.unsqueeze(1))
-    whitened = whitening.gradient(cotangent * free)
-    inverse, on_rows = torch.linalg.pinv(rows, rtol=DEPENDENT), torch.zeros_like(lengths)
-    for _ in range(2):  # the second projection removes the first one's rounding
-        share = left_product(whitened, inverse)
-        whitened, on_rows = whitened - left_product(share, rows), on_rows + share
-    direction, on_rows = whitening.step(whitened), on_rows / lengths
-    rest = cotangent - left_product(direction, active.hessian) - left_product(on_rows, active.rows)
-    return direction, on_rows, rest * ~free
+    return _without_bounds(_by_projection, active, cotangent)
 
 
 def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Solve the active problem with a CvxpyLayer, and take that layer's own backward pass."""
-    bounds, used = leading(active.sides != 0)
-    sides = active.sides.gather(1, bounds) * used
-    bound_rows = torch.nn.functional.one_hot(bounds, cotangent.shape[1]) * sides.unsqueeze(2)
-    whitening = Whitening(active.hessian)
-    rows, lengths = whitening.rows(torch.cat([active.rows, bound_rows], dim=1))
-    whitened = whitening.gradient(cotangent)
-    size = whitened.norm(dim=1, keepdim=True).clamp_min(1e-300)
-    whitened = whitened / size
+    """Solve the active problem with a CvxpyLayer, and take that layer's own backward pass.
 
-    on_linear, on_limits, error = _layer_backward(rows, whitened)
+    The layer's time grows as the cube of its rows. So where the active bounds would make it large,
+    they are eliminated first, and if it is still too large, this is `kkt_adjoint`.
+    """
+    (bounds, used), (count, size) = leading(active.sides != 0), active.rows.shape[1:]
+    if (count + bounds.shape[1]) * size > _CONE_ENTRIES:
+        method = _through_layer if count * size <= _CONE_ENTRIES else _by_projection
+        return _without_bounds(method, active, cotangent)
+    sides = active.sides.gather(1, bounds) * used
+    bound_rows = torch.nn.functional.one_hot(bounds, size) * sides.unsqueeze(2)
+    rows = torch.cat([active.rows, bound_rows], dim=1)
+    direction, forces = _whitened(_through_layer, active.hessian, rows, cotangent)
+    on_bounds = torch.zeros_like(cotangent).scatter_(1, bounds, forces[:, count:] * sides)
+    return direction * (active.sides == 0), forces[:, :count], on_bounds
+
+
+def _without_bounds(
+    method: _Method, active: ActiveProblem, cotangent: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    free, used = leading(active.sides == 0)
+    hessian = take_columns(take_rows(active.hessian, free), free)
+    if not used.all():
+        hessian *= used.unsqueeze(1) & used.unsqueeze(2)
+        diagonal(hessian).add_(~used)
+    rows = take_columns(active.rows, free) * used.unsqueeze(1)
+    direction, on_rows = torch.zeros_like(cotangent), rows.new_zeros(rows.shape[:2])
+    if free.shape[1]:
+        found, on_rows = _whitened(method, hessian, rows, cotangent.gather(1, free) * used)
+        direction.scatter_(1, free, found)
+    rest = cotangent - left_product(direction, active.hessian) - left_product(on_rows, active.rows)
+    return direction, on_rows, rest * (active.sides != 0)
+
+
+def _whitened(
+    method: _Method, hessian: Tensor, rows: Tensor, cotangent: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Apply `method` in coordinates where K is the identity, and all else has length 1."""
+    whitening = Whitening(hessian)
+    (rows, lengths), whitened = whitening.rows(rows), whitening.gradient(cotangent)
+    size = whitened.norm(dim=1, keepdim=True).clamp_min(1e-300)
+    direction, forces = method(rows, whitened / size)
+    return whitening.step(size * direction), size * forces / lengths
+
+
+def _by_projection(rows: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+    forces = rows.new_zeros(rows.shape[:2])
+    inverse = torch.linalg.pinv(rows, rtol=DEPENDENT)
+    for _ in range(2):  # the second projection removes the first one's rounding
+        share = left_product(cotangent, inverse)
+        cotangent, forces = cotangent - left_product(share, rows), forces + share
+    return cotangent, forces
+
+
+def _through_layer(rows: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+    on_linear, on_limits, error = _layer_backward(rows, cotangent)
     if not error <= _CONE_TOLERANCE:
         # Rows that depend on each other cannot all hold the solution. A basis of them can.
         left, singular, right = torch.linalg.svd(rows, full_matrices=False)
         kept = singular > DEPENDENT * singular[:, :1]
-        on_linear, on_basis, error = _layer_backward(right * kept.unsqueeze(2), whitened)
+        on_linear, on_basis, error = _layer_backward(right * kept.unsqueeze(2), cotangent)
         on_limits = right_product(left, (on_basis / singular).where(kept, 0.0))
     if not error <= _CONE_TOLERANCE:
         raise SolveError(
             f'the cone layer\'s adjoint misses its own equations by {error:.1e}: use gradient="kkt"'
         )
-    on_rows, on_bounds = (size * on_limits / lengths).split(
-        [active.rows.shape[1], sides.shape[1]], 1
-    )
-    on_bounds = torch.zeros_like(cotangent).scatter_(1, bounds, on_bounds * sides)
-    return whitening.step(-size * on_linear) * (active.sides == 0), on_rows, on_bounds
+    return -on_linear, on_limits
 
 
 def _layer_backward(rows: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor, float]:

@@ -16,11 +16,12 @@ from torch import Tensor
 from convexgraph.layers.adjoints import cone_adjoint, kkt_adjoint
 from convexgraph.layers.conditions import conditions
 from convexgraph.layers.plan import describe_rows
-from convexgraph.problems.active import ActiveProblem, active_problem
+from convexgraph.problems.active import ActiveProblem, active_problem, held_units
 from convexgraph.problems.basis import on_basis
 from convexgraph.problems.batched import left_product
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.errors import NotUniqueError, SolveError
+from convexgraph.problems.large_active import solve_adjoint
 from convexgraph.problems.point import Point
 from convexgraph.solvers import Solution, Status
 
@@ -80,7 +81,7 @@ class _Setting:
 class _Optimum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, setting: _Setting, watched: list[Tensor], *live: Tensor) -> Any:
-        ctx.setting, ctx.row_shape = setting, live[3].shape
+        ctx.setting = setting
         ctx.save_for_backward(*watched)
         return _outputs(setting.problem, setting.solution.point)
 
@@ -102,18 +103,45 @@ class _Optimum(torch.autograd.Function):
         if not (on_controls.any() or on_states.any()):
             return None, None, on_states, on_cost, None, None, None
         point = solution.point.select(setting.rows)
-        active = setting.active or active_problem(setting.problem, point)
-        active = on_basis(setting.problem, point, active)
-        cotangent = setting.problem.pad(on_controls) + left_product(on_states, active.jacobian)
-        undefined = active.moves_freely(cotangent)
-        if undefined.any():
-            raise NotUniqueError(
-                f"the optimal controls of {names[int(setting.rows[undefined][0])]} are not unique, "
-                "so they have no gradient: add an Effort term, or differentiate plan.cost"
-            )
-        size = cotangent.abs().amax(1, keepdim=True).clamp_min(1e-300)
-        direction, on_active, on_bounds = (
-            size * p for p in ADJOINTS[setting.gradient](active, cotangent / size)
+        adjoint = _dense_adjoint if setting.problem.dense else _large_adjoint
+        direction, on_rows, on_bounds = adjoint(setting, point, on_controls, on_states)
+        return None, None, on_states, on_cost, -direction, -on_rows, on_bounds
+
+
+def _dense_adjoint(
+    setting: _Setting, point: Point, on_controls: Tensor, on_states: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    problem = setting.problem
+    active = on_basis(problem, point, setting.active or active_problem(problem, point))
+    cotangent = problem.pad(on_controls) + left_product(on_states, active.jacobian)
+    _refuse_free(setting, active.moves_freely(cotangent))
+    size = cotangent.abs().amax(1, keepdim=True).clamp_min(1e-300)
+    direction, on_active, on_bounds = (
+        size * p for p in ADJOINTS[setting.gradient](active, cotangent / size)
+    )
+    on_rows = cotangent.new_zeros(len(size), len(problem.hinges) + held_units(point)[0].shape[1])
+    return direction, on_rows.scatter_(1, active.index, on_active), on_bounds
+
+
+def _large_adjoint(
+    setting: _Setting, point: Point, on_controls: Tensor, on_states: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    problem = setting.problem
+    cotangent = problem.pad(on_controls + point.piece(problem).pull(on_states))
+    size = cotangent.abs().max().clamp_min(1e-300)
+    direction, on_rows, on_bounds, end = solve_adjoint(problem, point, cotangent / size)
+    _refuse_free(setting, point.cost.new_tensor([end in ("flat", "curved")]).bool())
+    if end != "solved":
+        raise SolveError(
+            f"the adjoint of {setting.names[0]} is too ill-conditioned for conjugate gradients: "
+            "give Effort more weight, or differentiate plan.cost"
         )
-        on_rows = cotangent.new_zeros(ctx.row_shape).scatter_(1, active.index, -on_active)
-        return None, None, on_states, on_cost, -direction, on_rows, on_bounds
+    return size * direction, size * on_rows, size * on_bounds
+
+
+def _refuse_free(setting: _Setting, undefined: Tensor) -> None:
+    if undefined.any():
+        raise NotUniqueError(
+            f"the optimal controls of {setting.names[int(setting.rows[undefined][0])]} are not "
+            "unique, so they have no gradient: add an Effort term, or differentiate plan.cost"
+        )

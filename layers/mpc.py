@@ -217,6 +217,7 @@ class MPCLayer(nn.Module):
         problem, point, batch = self._assemble(
             layout, past, reference, cost, limits, at, offset, disturbances
         )
+        problem = problem.densely("a CVXPY problem")
         if problem.smooth.customs and layout is not None and layout.padded:
             raise ValueError("a Custom term's expression would see the padding: export each layout")
         if not len(problem):
@@ -326,6 +327,8 @@ def _group_size(problem: ControlProblem, past: History) -> int:
     if problem.opaque:
         # A user's function sees the whole batch in each call.
         return max(1, len(problem))
+    if not problem.dense:
+        return 1
     size, readings = problem.lower.shape[1], problem.steps * past.states.shape[-1]
     units = problem.dynamics.units.count if isinstance(problem.dynamics, Network) else 0
     return max(1, _GROUP_ENTRIES // max(size * max(size, readings, len(problem.hinges)), units))

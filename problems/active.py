@@ -65,17 +65,23 @@ def active_sides(problem: ControlProblem, point: Point) -> Tensor:
     return point.bounds.sign() - fixed.double()
 
 
+def active_hinges(problem: ControlProblem, point: Point) -> tuple[Tensor, Tensor]:
+    """The curvature of each squared hinge that pushes, and which other rows are on their corners."""
+    hinges, pushing = problem.hinges, point.hinges > 0
+    on_corner = pushing & (point.hinges < hinges.caps) & ~hinges.squared
+    return 2 * hinges.weight * (pushing & hinges.squared), on_corner
+
+
 def active_problem(problem: ControlProblem, point: Point) -> ActiveProblem:
     """The active problem at the stationary `point`."""
-    piece, (lifted, held), hinges = point.piece(problem), held_units(point), problem.hinges
+    piece, (lifted, held) = point.piece(problem), held_units(point)
     linearisation, sides = Linearisation.of(problem, point, piece), active_sides(problem, point)
     local, _ = localise(problem, point, piece, linearisation, 0 * sides, lifted, held.double())
-    hessian, pushing = local.hessian(), point.hinges > 0
-    if (pushing & hinges.squared).any():
-        index, used = leading(pushing & hinges.squared)
-        rows, weights = take_rows(local.rows, index), 2 * hinges.weight.gather(1, index) * used
-        hessian.baddbmm_((rows * weights.unsqueeze(2)).mT, rows)
-    on_corner = pushing & (point.hinges < hinges.caps) & ~hinges.squared
+    hessian, (stiffness, on_corner) = local.hessian(), active_hinges(problem, point)
+    if stiffness.any():
+        index, _ = leading(stiffness > 0)
+        rows = take_rows(local.rows, index)
+        hessian.baddbmm_((rows * stiffness.gather(1, index).unsqueeze(2)).mT, rows)
     index, used = leading(torch.cat([on_corner, held], dim=1))
     rows = take_rows(local.rows, index) * used.unsqueeze(2)
 

@@ -12,15 +12,17 @@ from convexgraph.checks import check_devices, check_finite, first_index, quantit
 from convexgraph.data import History, Layout, check_history
 from convexgraph.nn import Curvature, Model
 from convexgraph.problems.analysis import analyse
-from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.costs import Cost
+from convexgraph.problems.control import ControlProblem, check_dense
+from convexgraph.problems.costs import Cost, Custom
 from convexgraph.problems.dynamics import Dynamics, Network, Opaque
 from convexgraph.problems.limits import Limits, check_limits, title
 from convexgraph.problems.opaque import RowFunction, in_double
 from convexgraph.problems.reader import Reader
 from convexgraph.problems.terms import hinge_part, read_terms, smooth_part
 
-MAX_SIZE = 8000
+MAX_SIZE = 400_000
+# Up to this many entries in the Jacobian and in the Hessian, dense matrices are the faster.
+DENSE_ENTRIES = 16_000_000
 # A `Model`, or any function from layout, history and future controls to readings. It gets the
 # keyword `disturbances` if the call has a forecast.
 Predictor = Callable[..., Tensor]
@@ -50,7 +52,8 @@ def assemble(
         offset: what to add to the model's readings, `(..., n)`, or None.
         disturbances: their forecast, or None.
     """
-    _check_size(steps, layout, past)
+    opaque = not isinstance(model, Model) or any(isinstance(t, Custom) for t in cost.terms())
+    _check_size(steps, layout, past, opaque=opaque)
     rollout, known = None, None
     if isinstance(model, Model):
         rollout = model.condition(layout, past, disturbances=disturbances, dtype=torch.float64)
@@ -109,7 +112,9 @@ def assemble(
         analyse(dynamics.curvature, cost, read).convex,
     )
     parts = (smooth, hinges, peaks, lower, upper, scale, centre)
-    return ControlProblem(dynamics, steps, *parts, convex), start, batch
+    entries = steps**2 * reader.counts["actuator"] * max(reader.counts.values())
+    dense = opaque or entries <= DENSE_ENTRIES
+    return ControlProblem(dynamics, steps, *parts, convex, dense), start, batch
 
 
 def _hold_unknown(lower: Tensor, upper: Tensor, known: Tensor) -> dict[str, Tensor]:
@@ -183,14 +188,16 @@ def _bind(
     return RowFunction(predict, reader.batch, reader.steps, rows)
 
 
-def _check_size(horizon: int, layout: Any, past: Any) -> None:
+def _check_size(horizon: int, layout: Any, past: Any, *, opaque: bool) -> None:
     counts = [0]
     if isinstance(layout, Layout):
         counts += [layout.n_sensors, layout.n_actuators]
     if isinstance(past, History):
         counts += [past.states.shape[-1], past.controls.shape[-1]]
+    if opaque:
+        check_dense("a function of your own", horizon * max(counts))
     if horizon * (nodes := max(counts)) > MAX_SIZE:
         raise ValueError(
-            f"horizon {horizon} with {nodes} nodes needs dense matrices of side {horizon * nodes}, "
-            f"and the limit is {MAX_SIZE}: shorten the horizon"
+            f"horizon {horizon} with {nodes} nodes makes {horizon * nodes} values, and the limit "
+            f"is {MAX_SIZE}: shorten the horizon"
         )

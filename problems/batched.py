@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,11 @@ def take_rows(matrices: Tensor, index: Tensor) -> Tensor:
 def take_columns(matrices: Tensor, index: Tensor) -> Tensor:
     """The columns `index`, `(batch, count)`, of each matrix."""
     return matrices.gather(2, index.unsqueeze(1).expand(-1, matrices.shape[1], -1))
+
+
+def delayed(series: Tensor, entries: int) -> Tensor:
+    """The last axis moved this many entries on, or if that is negative, back, with zeros behind."""
+    return functional.pad(series, (entries, -entries))
 
 
 def positive(values: Tensor, otherwise: float) -> Tensor:

@@ -51,10 +51,11 @@ def proves_infeasible(problem: ControlProblem, point: Point, optimality: Optimal
     hinges = problem.hinges
     multipliers = point.hinges * hinges.mask([b.kind == "hard" and b.convex for b in hinges.blocks])
     states, piece = _support(problem, point, optimality)
-    on_states, direct, sizes = hinges.pull(multipliers)
+    on_states, direct = hinges.pull(multipliers)
     gradient = problem.pad(piece.pull(on_states + torch.zeros_like(states))) + direct
     bound = (multipliers * hinges.values(states, point.variables)).sum(1)
-    bound = bound + _least_change(problem, point, gradient, 0 * sizes, optimality.forces)
+    flat = torch.zeros_like(gradient)
+    bound = bound + _least_change(problem, point, gradient, flat, optimality.forces)
     return bound > FEASIBLE * (multipliers * optimality.sizes).sum(1)
 
 

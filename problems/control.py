@@ -12,6 +12,17 @@ from convexgraph.problems.hinges import Hinges
 from convexgraph.problems.journal import Journal
 from convexgraph.problems.smooth import Smooth
 
+MAX_DENSE = 8000
+
+
+def check_dense(user: str, size: int) -> None:
+    """Refuse matrices whose side, `size`, is too large."""
+    if size > MAX_DENSE:
+        raise ValueError(
+            f"{user} needs dense matrices of side horizon x nodes = {size}, and the limit is "
+            f'{MAX_DENSE}: shorten the horizon, or use solver="newton" with built-in terms and models'
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class ControlProblem:
@@ -26,6 +37,8 @@ class ControlProblem:
         scale: the size of a large change in each variable.
         centre: the controls at which a solve without a warm start begins.
         convex: whether cost and limits are convex in the controls.
+        dense: whether its derivatives are dense matrices. If not, they are products with vectors,
+            and it is solved one row at a time.
         journal: where solvers `note` their points, if those are wanted.
     """
 
@@ -39,6 +52,7 @@ class ControlProblem:
     scale: Tensor
     centre: Tensor
     convex: bool
+    dense: bool = True
     journal: Journal | None = None
 
     def __len__(self) -> int:
@@ -65,8 +79,7 @@ class ControlProblem:
 
     def totals(self, controls: Tensor) -> Tensor:
         """Each `Peak`'s total in each step, `(batch, peaks, steps)`."""
-        rows = self.controls(self.hinges.matrix[..., -self.peaks.shape[1] * self.steps :, :])
-        return (controls.unsqueeze(1) @ rows.mT).view(*self.peaks.shape, self.steps)
+        return self.hinges.totals(controls)[:, -self.peaks.shape[1] :]
 
     def complete(self, controls: Tensor) -> Tensor:
         """The variables, with the best levels for these controls."""
@@ -91,7 +104,14 @@ class ControlProblem:
         if not len(self.hinges):
             return on_states, direct, sizes
         more = self.hinges.pull(multipliers)
-        return on_states + more[0], direct + more[1], sizes + more[2]
+        if len(self.hinges) > self.hinges.on_readings:
+            direct, sizes = direct + more[1], sizes + self.hinges.pull(multipliers, power=1)[1]
+        return on_states + more[0], direct, sizes
+
+    def densely(self, user: str) -> "ControlProblem":
+        """The same problem with dense derivatives, which `user` needs."""
+        check_dense(user, max(self.centre.shape[1], self.smooth.tracking.weight.shape[2]))
+        return self if self.dense else replace(self, dense=True)
 
     def note(self, variables: Tensor, cost: Tensor, values: Tensor | None = None) -> None:
         """Add a point to the journal, with its hinges' `values` if it may break a limit."""

@@ -11,20 +11,23 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from convexgraph.nn.operators import TensorMap
+from convexgraph.problems.batched import delayed
 
 
 class Block(NamedTuple):
     """The rows of one term or limit.
 
     Attributes:
-        sign: for rows on the readings, c = sign · x - level. It is 0 for rows on the variables.
+        on: what the rows weigh: c = sign · that - level. For a `Peak`, that is a total less its level.
         convex: whether c is convex in the controls.
     """
 
     name: str
     kind: Literal["linear", "squared", "hard"]
+    on: Literal["readings", "changes", "totals"]
     rows: int
     sign: int
     convex: bool
@@ -32,21 +35,28 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Hinges:
-    """All rows, block by block, with those on the readings first.
+    """All rows, block by block, in the order of the choices of `Block.on`. Peaks come last.
 
     Attributes:
-        matrix: for the other rows, c = matrix · variables - level. It may have no batch axis.
+        shares: each control's weight in each kind of total, `(batch, totals, steps · m)`.
+        actuators: m.
         level: `(batch, rows)`.
         weight: `(batch, rows)`. For a hard limit it is 1, or 0 where there is no limit.
     """
 
     blocks: tuple[Block, ...]
-    matrix: Tensor
+    shares: Tensor
+    actuators: int
     level: Tensor
     weight: Tensor
 
     def __len__(self) -> int:
         return self.level.shape[1]
+
+    @cached_property
+    def on_readings(self) -> int:
+        """The number of rows on the readings."""
+        return sum(block.rows for block in self._blocks("readings"))
 
     @cached_property
     def limited(self) -> bool:
@@ -86,15 +96,38 @@ class Hinges:
 
     def values(self, states: Tensor, variables: Tensor) -> Tensor:
         """c, `(batch, rows)`."""
-        if not self.blocks:
-            return self.level
-        parts = [states if block.sign > 0 else -states for block in self.blocks if block.sign]
-        return torch.cat([*parts, (variables.unsqueeze(1) @ self.matrix.mT)[:, 0]], 1) - self.level
+        return self.moves(states, variables) - self.level if self.blocks else self.level
+
+    def moves(self, states: Tensor, variables: Tensor) -> Tensor:
+        """c without its level."""
+        parts = [states if block.sign > 0 else -states for block in self._blocks("readings")]
+        return torch.cat([*parts, self.on_variables(variables)], dim=1)
 
     def sizes(self, states: Tensor, variables: Tensor) -> Tensor:
         """The size of the terms of c without its level, from sizes of readings and variables."""
-        parts = [states.expand(-1, block.rows) for block in self.blocks if block.sign]
-        return torch.cat([*parts, (variables.unsqueeze(1) @ self._magnitudes.mT)[:, 0]], 1)
+        return torch.cat([states.expand(-1, self.on_readings), self.on_variables(variables, 1)], 1)
+
+    def on_variables(self, variables: Tensor, power: int = 0) -> Tensor:
+        """The moves of the rows that are not on the readings, for variables `(..., batch, size)`.
+
+        Args:
+            power: if 1 or 2, take that power of each coefficient's absolute value.
+        """
+        if len(self) == self.on_readings:
+            return variables[..., :0]
+        controls, levels = variables.tensor_split([self.shares.shape[2]], dim=-1)
+        change = controls.add(delayed(controls, self.actuators), alpha=1 if power else -1)
+        parts = [change if power else block.sign * change for block in self._blocks("changes")]
+        if count := self.shares.shape[1]:
+            totals = self.totals(controls, power)
+            levels = functional.pad(levels, (count - levels.shape[-1], 0)).unsqueeze(-1)
+            parts.append(totals.add(levels, alpha=1 if power else -1).flatten(-2))
+        return torch.cat(parts, dim=-1)
+
+    def totals(self, controls: Tensor, power: int = 0) -> Tensor:
+        """Each total in each step, `(..., batch, totals, steps)`."""
+        terms = self.shares ** (power or 1) * controls.unsqueeze(-2)
+        return terms.unflatten(-1, (-1, self.actuators)).sum(-1)
 
     def cost(self, values: Tensor) -> Tensor:
         over = values.relu()
@@ -104,22 +137,43 @@ class Hinges:
         """The gradient of `cost`: the multipliers where no row is on its corner."""
         return self.prices * (2 * values.relu()).where(self.squared, values > 0)
 
-    def pull(self, multipliers: Tensor) -> tuple[Tensor | float, Tensor, Tensor]:
-        """The gradients of λ'c in readings and variables, and the size of the latter's terms."""
-        on_states = sum(block.sign * part for block, part in self.split(multipliers) if block.sign)
-        rest = multipliers[:, None, len(self) - self.matrix.shape[-2] :]
-        return on_states, (rest @ self.matrix)[:, 0], (rest @ self._magnitudes)[:, 0]
+    def pull(self, multipliers: Tensor, power: int = 0) -> tuple[Tensor | float, Tensor | float]:
+        """The gradients of λ'c in the readings and the variables. See `on_variables`."""
+        sums: dict[str, Tensor] = {}
+        for block, part in self.split(multipliers):
+            if block.on != "totals":
+                part = part if power or block.sign > 0 else -part
+                sums[block.on] = sums[block.on] + part if block.on in sums else part
+        on_states, sign = sums.get("readings", 0.0), 1 if power else -1
+        if len(self) == self.on_readings:
+            return on_states, 0.0
+        (batch, count, size), m = self.shares.shape, self.actuators
+        forces = multipliers[:, len(self) - count * size // m :].view(batch, count, size // m)
+        direct = (self.shares ** (power or 1) * forces.repeat_interleave(m, dim=2)).sum(1)
+        if "changes" in sums:
+            direct = direct + sums["changes"] + sign * delayed(sums["changes"], -m)
+        return on_states, torch.cat([direct, sign * forces[:, count - self._peaks :].sum(2)], dim=1)
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """`on_variables` as a dense matrix, `(batch, rows, size)`."""
+        identity = self.level.new_ones(self.shares.shape[2] + self._peaks).diag().unsqueeze(1)
+        return self.on_variables(identity.expand(-1, len(self.level), -1)).permute(1, 2, 0)
 
     def write_rows(self, jacobian: Tensor, out: Tensor) -> None:
         """Write ∂c/∂variables into `out`, given ∂readings/∂variables."""
-        for index, block in enumerate(block for block in self.blocks if block.sign):
+        for index, block in enumerate(self._blocks("readings")):
             out[:, index * block.rows : (index + 1) * block.rows].copy_(jacobian).mul_(block.sign)
-        out[:, len(self) - self.matrix.shape[-2] :] = self.matrix
+        if len(self) > self.on_readings:
+            out[:, self.on_readings :] = self.matrix
 
     def map(self, function: TensorMap) -> "Hinges":
         level, weight = function(self.level, 1), function(self.weight, 1)
-        return replace(self, matrix=function(self.matrix, 2), level=level, weight=weight)
+        return replace(self, shares=function(self.shares, 2), level=level, weight=weight)
 
-    @cached_property
-    def _magnitudes(self) -> Tensor:
-        return self.matrix.abs()
+    @property
+    def _peaks(self) -> int:
+        return sum(block.kind != "hard" for block in self._blocks("totals"))
+
+    def _blocks(self, on: str) -> list[Block]:
+        return [block for block in self.blocks if block.on == on]

@@ -1,13 +1,16 @@
 """The dense derivatives of a control problem at a point."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor
 
-from convexgraph.problems.batched import Rows
+from convexgraph.nn.pieces import Piece
+from convexgraph.problems.batched import Rows, left_product, right_product
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Derivatives
 from convexgraph.problems.point import Point
+from convexgraph.problems.products import Products
 
 # Columns in each product that builds the Hessian: fewer skip more zeros, more run faster.
 _BLOCK = 100
@@ -61,6 +64,37 @@ class Linearisation(Rows):
         coupling = problem.pad(sum(parts[1:], parts[0]), 2) if parts else None
         jacobian = problem.pad(jacobian)
         return cls(point.above, jacobian, jacobian.abs(), coupling)
+
+    def push(self, step: Tensor) -> Tensor:
+        """Jd."""
+        return right_product(self.jacobian, step)
+
+    def pull(self, forces: Tensor) -> Tensor:
+        """J'f."""
+        return left_product(forces, self.jacobian)
+
+    def reach(self, sizes: Tensor) -> Tensor:
+        """The size of what variables of these `sizes` give the last reading, `(batch, 1)`."""
+        return (self.magnitudes[:, -1] * sizes).sum(1, keepdim=True)
+
+    def spread(self, forces: Tensor) -> Tensor:
+        """The size of the terms of J'f, from the sizes of the `forces`."""
+        return left_product(forces, self.magnitudes)
+
+    def stiffness(self, sizes: Tensor) -> Tensor | float:
+        """The same for the product of `coupling` with variables of these `sizes`."""
+        return 0.0 if self.coupling is None else right_product(self.coupling.abs(), sizes)
+
+
+# What the KKT conditions are scaled by.
+Slopes = Linearisation | Products
+
+
+def slopes_at(problem: ControlProblem, point: Point, piece: Derivatives) -> Slopes:
+    """The exact derivatives at `point`, in the form that suits the size of `problem`."""
+    if problem.dense:
+        return Linearisation.of(problem, point, piece)
+    return Products(problem, point.above, cast(Piece, piece))
 
 
 def _causal_gram(jacobian: Tensor, weights: Tensor, steps: int) -> Tensor:

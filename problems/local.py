@@ -11,15 +11,17 @@ Only a unit with a positive cap can hold the optimum on its kink, and only those
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import Rows, diagonal, left_product
+from convexgraph.problems.batched import Rows, diagonal, left_product, right_product
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Derivatives
-from convexgraph.problems.linearisation import Linearisation
+from convexgraph.problems.linearisation import Slopes
 from convexgraph.problems.point import Point
+from convexgraph.problems.products import ProductProblem, Products, Sweeps
 
 # A direction with less than this share of its controls' own curvature counts as flat.
 LEAST_CURVATURE = 1e-11
@@ -67,6 +69,14 @@ class LocalProblem(Rows):
         product = self.curvature * step
         return product if self.coupling is None else product + left_product(step, self.coupling)
 
+    def moves(self, step: Tensor) -> Tensor:
+        """Ad."""
+        return right_product(self.rows, step)
+
+    def reach(self, scale: Tensor) -> Tensor:
+        """How far variables of this `scale` can move each row."""
+        return right_product(self.rows.abs(), scale)
+
     def lagrangian_gradient(self, step: Tensor, multipliers: Tensor) -> Tensor:
         """Hd + g + A'λ, given the rows' multipliers λ."""
         gradient = self.gradient + self.bend(step)
@@ -75,16 +85,19 @@ class LocalProblem(Rows):
         return gradient
 
 
+Local = LocalProblem | ProductProblem
+
+
 def localise(
     problem: ControlProblem,
     point: Point,
     piece: Derivatives,
-    linearisation: Linearisation,
+    linearisation: Slopes,
     gradient: Tensor,
     lifted: Tensor,
     caps: Tensor,
-) -> tuple[LocalProblem, Tensor]:
-    """The local problem at `point`, and the point's multipliers for it.
+) -> tuple[Any, Tensor]:
+    """The `Local` problem at `point`, in the form of `linearisation`, and its multipliers.
 
     Args:
         piece: the piece of `point`.
@@ -92,22 +105,26 @@ def localise(
         lifted: indices of units, `(batch, count)`, among them all that are held on their kinks.
         caps: their caps.
     """
-    across = point.across(lifted)
-    hinges, (batch, size) = problem.hinges, gradient.shape
-    rows = gradient.new_empty(batch, len(hinges) + lifted.shape[1], size)
-    if len(hinges):
-        hinges.write_rows(linearisation.jacobian, rows[:, : len(hinges)])
-    rows[:, len(hinges) :] = across.unsqueeze(2) * problem.pad(piece.unit_rows(lifted))
+    across, hinges = point.across(lifted), problem.hinges
     multipliers = torch.cat([point.hinges, across * point.kinks.gather(1, lifted)], dim=1)
-    local = LocalProblem(
-        linearisation.coupling,
-        problem.pad(problem.smooth.effort.curvature),
-        gradient - left_product(multipliers, rows),
-        rows,
+    curvature = problem.pad(problem.smooth.effort.curvature)
+    local: Local
+    limits = (
         torch.cat([point.values, across * point.inputs.gather(1, lifted)], dim=1),
         torch.cat([hinges.caps, caps], dim=1),
         torch.cat([hinges.softness, torch.zeros_like(caps)], dim=1),
         problem.lower - point.variables,
         problem.upper - point.variables,
     )
+    if isinstance(linearisation, Products):
+        sweeps = Sweeps.at(problem, point, piece, lifted)
+        local = ProductProblem(sweeps, curvature, gradient - sweeps.pull(multipliers), *limits)
+    else:
+        rows = gradient.new_empty(*multipliers.shape, gradient.shape[1])
+        if len(hinges):
+            hinges.write_rows(linearisation.jacobian, rows[:, : len(hinges)])
+        if lifted.shape[1]:
+            rows[:, len(hinges) :] = across.unsqueeze(2) * problem.pad(piece.unit_rows(lifted))
+        gradient = gradient - left_product(multipliers, rows)
+        local = LocalProblem(linearisation.coupling, curvature, gradient, rows, *limits)
     return local, torch.cat([multipliers.clamp_min(0).minimum(local.caps), point.bounds], dim=1)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import Rows, leading, left_product, right_product
+from convexgraph.problems.batched import Rows, leading
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Derivatives
-from convexgraph.problems.linearisation import Linearisation
+from convexgraph.problems.linearisation import Slopes
 from convexgraph.problems.point import Point
 
 # Rounding leaves errors of about 1e-15 of each reading and control. Counting this share of them
@@ -46,7 +46,7 @@ class Optimality(Rows):
 
 
 def assess(
-    problem: ControlProblem, point: Point, piece: Derivatives, linearisation: Linearisation
+    problem: ControlProblem, point: Point, piece: Derivatives, linearisation: Slopes
 ) -> Optimality:
     """Check stationarity, the hard limits, complementarity, and the kinks' multipliers.
 
@@ -67,10 +67,10 @@ def assess(
     return replace(optimality, imbalance=optimality.imbalance.maximum((errors * used).amax(1)))
 
 
-def estimate(problem: ControlProblem, point: Point, linearisation: Linearisation) -> Optimality:
+def estimate(problem: ControlProblem, point: Point, linearisation: Slopes) -> Optimality:
     """`assess` from a Jacobian at hand, as exact as that is, for a point with no held unit."""
     slopes = problem.slopes(point.states, point.variables, point.hinges)
-    pulled = left_product(slopes[0], linearisation.jacobian)
+    pulled = linearisation.pull(slopes[0])
     return _measure(problem, point, slopes, pulled, None, linearisation)
 
 
@@ -80,27 +80,26 @@ def _measure(
     slopes: tuple[Tensor, Tensor, Tensor],
     pulled: Tensor,
     caps: Tensor | None,
-    linearisation: Linearisation,
+    linearisation: Slopes,
 ) -> Optimality:
-    variables, magnitudes, smooth = point.variables, linearisation.magnitudes, problem.smooth
+    variables, smooth, hinges = point.variables, problem.smooth, problem.hinges
     pushed, direct, on_variables = slopes
     gradient = pulled + direct
     blocked = torch.where(gradient > 0, variables <= problem.lower, variables >= problem.upper)
 
     sizes = variables.abs() + _ROUNDING_SHARE * problem.scale
     # The size of a reading: the largest now, plus what the controls give the last one.
-    reach = point.states.abs().amax(1, keepdim=True)
-    reach = reach + (magnitudes[:, -1] * sizes).sum(1, keepdim=True)
+    reach = point.states.abs().amax(1, keepdim=True) + linearisation.reach(sizes)
     on_states = pushed.abs() + _ROUNDING_SHARE * smooth.tracking.curvature * reach
-    through_states = left_product(on_states, magnitudes) * problem.scale
+    through_states = linearisation.spread(on_states) * problem.scale
     rounded = problem.pad(smooth.effort.curvature + 4 * smooth.slew.curvature) * sizes
-    if problem.curved and linearisation.coupling is not None:
-        rounded += right_product(linearisation.coupling.abs(), sizes)
+    if problem.curved:
+        rounded += linearisation.stiffness(sizes)
     forces = through_states + (on_variables + _ROUNDING_SHARE * rounded) * problem.scale
-    coupled = forces if problem.hinges.matrix.shape[-2] else through_states
+    coupled = forces if len(hinges) > hinges.on_readings else through_states
     floor = _FORCE_SHARE * coupled.amax(1, keepdim=True)
     imbalance = _ratio(gradient.abs() * ~blocked * problem.scale, forces + floor).amax(1)
-    violation, hinges, row_sizes = torch.zeros_like(imbalance), problem.hinges, point.values
+    violation, row_sizes = torch.zeros_like(imbalance), point.values
     if len(hinges):
         row_sizes = hinges.sizes(reach, sizes) + hinges.level.abs()
         errors = _ratio(point.values - hinges.softness * point.hinges, row_sizes)

@@ -5,10 +5,9 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from convexgraph.nn.operators import TensorMap
-from convexgraph.problems.batched import diagonal, right_product
+from convexgraph.problems.batched import delayed, diagonal, right_product
 from convexgraph.problems.opaque import RowFunction, dense_hessian, gradients, recording
 
 
@@ -63,7 +62,7 @@ class Smooth:
 
     def changes(self, controls: Tensor) -> Tensor:
         """Each control less the one a step earlier; in the first step, the control itself."""
-        return controls - functional.pad(controls[:, : -self.actuators], (self.actuators, 0))
+        return controls - delayed(controls, self.actuators)
 
     def value(self, states: Tensor, controls: Tensor) -> Tensor:
         total = self.tracking.value(states) + self.effort.value(controls)
@@ -80,7 +79,7 @@ class Smooth:
         on_states, parts = self.tracking.slope(states), [self.effort.slope(controls)]
         if self.slew:
             slope = self.slew.slope(self.changes(controls))
-            parts += [slope, -self._earlier(slope)]
+            parts += [slope, -delayed(slope, -self.actuators)]
         if self.price is not None:
             parts.append(self.price)
         if self.total is not None:
@@ -92,6 +91,16 @@ class Smooth:
         sizes = [part.abs() for part in parts]
         return on_states, sum(parts[1:], parts[0]), sum(sizes[1:], sizes[0])
 
+    @property
+    def slew_diagonal(self) -> Tensor:
+        """The diagonal of the slew's Hessian."""
+        return self.slew.curvature + delayed(self.slew.curvature, -self.actuators)
+
+    def slew_product(self, step: Tensor) -> Tensor:
+        """That Hessian times `step`."""
+        forces = self.slew.curvature * self.changes(step)
+        return forces - delayed(forces, -self.actuators)
+
     def coupling(self, states: Tensor, controls: Tensor, jacobian: Tensor) -> Tensor | None:
         """The Hessian of the slew and of users' terms, if the readings follow `jacobian`."""
         if not (self.slew or self.customs):
@@ -99,7 +108,7 @@ class Smooth:
         hessian = controls.new_zeros(*controls.shape, controls.shape[1])
         if self.slew:
             stiffness, m = self.slew.curvature, self.actuators
-            diagonal(hessian).add_(stiffness + self._earlier(stiffness))
+            diagonal(hessian).add_(self.slew_diagonal)
             for offset in (m, -m):
                 hessian.diagonal(offset, 1, 2).sub_(stiffness[:, m:])
         if self.customs:
@@ -122,6 +131,3 @@ class Smooth:
 
     def _own(self, states: Tensor, controls: Tensor) -> Tensor:
         return torch.cat([custom(states, controls) for custom in self.customs], dim=1).sum(1)
-
-    def _earlier(self, values: Tensor) -> Tensor:
-        return functional.pad(values[:, self.actuators :], (0, self.actuators))

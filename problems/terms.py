@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from convexgraph.nn import Curvature
 from convexgraph.problems import costs
@@ -15,6 +14,9 @@ from convexgraph.problems.hinges import Block, Hinges
 from convexgraph.problems.opaque import RowFunction, in_double
 from convexgraph.problems.reader import Reader
 from convexgraph.problems.smooth import Smooth, Squares
+
+# What a hinge on each kind of node weighs.
+_WEIGHED: dict[str, Any] = {"sensor": "readings", "actuator": "changes", "total": "totals"}
 
 
 class Given(NamedTuple):
@@ -94,53 +96,41 @@ def hinge_part(
 ) -> tuple[Hinges, Tensor]:
     """The hinges, and the prices of the peaks' levels."""
     steps, m, rows = reader.steps, reader.counts["actuator"], reader.batch.numel()
-    peaks = [entry.weight for entry in given if isinstance(entry.term, costs.Peak)]
     blocks, none = list[Block](), reader.like.new_empty(rows, 0)
-    levels, weights, prices = [none], [none], [none]
-    matrices = [reader.like.new_empty(0, steps * m + len(peaks))]
+    levels, weights, prices, shares = [none], [none], [none], [none]
 
-    def add(name: str, kind: Any, sign: int, level: Tensor, weight: Tensor) -> None:
-        trend: Literal["rising", "falling"] = "rising" if sign > 0 else "falling"
-        blocks.append(Block(name, kind, level.shape[1], sign, not sign or is_exact(trend, shape)))
+    def add(name: str, kind: Any, node: str, sign: int, level: Tensor, weight: Tensor) -> None:
+        convex = node != "sensor" or is_exact("rising" if sign > 0 else "falling", shape)
+        blocks.append(Block(name, kind, _WEIGHED[node], level.shape[1], sign, convex))
         levels.append(level)
         weights.append(weight)
 
-    def add_limit(name: str, sign: int, level: Tensor, node: str) -> None:
-        level = reader.flat(level, node, torch.inf)
-        add(name, "hard", sign, level.where(level.isfinite(), 0.0), level.isfinite().double())
-
-    def totals() -> Tensor:
-        return reader.like.new_ones(steps).diag().repeat_interleave(m, dim=1)
+    def add_limit(name: str, node: str, sign: int, level: Tensor) -> None:
+        present = (level := reader.flat(level, node, torch.inf)).isfinite()
+        add(name, "hard", node, sign, level.where(present, 0.0), present.double())
 
     for term, weight, target in given:
         if isinstance(term, costs.OneSided):
             sign, kind = (1 if term.readings == "rising" else -1), ("linear", "squared")
-            level = sign * reader.flat(target, "sensor")
-            add(term.name, kind[term.power - 1], sign, level, reader.flat(weight, "sensor"))
+            level, weight = sign * reader.flat(target, "sensor"), reader.flat(weight, "sensor")
+            add(term.name, kind[term.power - 1], "sensor", sign, level, weight)
     for name, sign in (("floor", -1), ("ceiling", 1)):
         if name in limits:
-            add_limit(name, sign, sign * limits[name], "sensor")
-    if "budget" in limits:
-        add_limit("budget", 0, limits["budget"], "total")
-        matrices.append(functional.pad(totals(), (0, len(peaks))))
+            add_limit(name, "sensor", sign, sign * limits[name])
     for sign in (1, -1) if "rate" in limits else ():
-        add_limit("rate", 0, limits["rate"] + sign * last, "actuator")
-        ones = reader.like.new_full((steps * m,), sign)
-        matrices.append(functional.pad(ones.diag() - ones[m:].diag(-m), (0, len(peaks))))
-    for index, weight in enumerate(peaks):
+        add_limit("rate", "actuator", sign, limits["rate"] + sign * last)
+    if "budget" in limits:
+        add_limit("budget", "total", 1, limits["budget"])
+        shares.append(none.new_ones(rows, steps * m))
+    for weight in (entry.weight for entry in given if isinstance(entry.term, costs.Peak)):
         # The price carries the weight's size, so that the level has the units of the controls.
         weight = reader.flat(weight, "actuator")
-        price = weight.amax(1, keepdim=True)
-        shares = (weight / price.where(price > 0, 1.0)).where(price > 0, 1.0)
-        own = reader.like.new_zeros(rows, steps, len(peaks))
-        own[:, :, index] = -1
-        matrices.append(torch.cat([totals() * shares.unsqueeze(1), own], dim=2))
-        add("Peak", "linear", 0, price.new_zeros(rows, steps), 2 * price.expand(-1, steps))
-        prices.append(price)
-    if peaks:
-        matrices = [matrix.expand(rows, -1, -1) for matrix in matrices]
+        prices.append(price := weight.amax(1, keepdim=True))
+        shares.append((weight / price.where(price > 0, 1.0)).where(price > 0, 1.0))
+        add("Peak", "linear", "total", 1, none.new_zeros(rows, steps), 2 * price.expand(-1, steps))
+    stacked = torch.cat(shares, dim=1).view(rows, len(shares) - 1, steps * m)
     level, weight = torch.cat(levels, dim=1), torch.cat(weights, dim=1)
-    return Hinges(tuple(blocks), torch.cat(matrices, dim=-2), level, weight), torch.cat(prices, 1)
+    return Hinges(tuple(blocks), stacked, m, level, weight), torch.cat(prices, dim=1)
 
 
 def _unpadded(reader: Reader, function: Callable[..., Tensor]) -> Callable[..., Tensor]:

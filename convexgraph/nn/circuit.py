@@ -1,19 +1,24 @@
 """A network's description in evaluation order, with its values and adjoints."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from convexgraph.checks import broadcast_batches
-from convexgraph.nn.operators import Operator, Passing, Rectify, TensorMap
+from convexgraph.nn.operators import Blend, Dense, Operator, Passing, Rectify, TensorMap
 from convexgraph.nn.signals import Signal
 from convexgraph.nn.topology import Topology
 
 # One tensor for each activation layer, by the layer's slot.
 PerLayer = Mapping[int, Tensor]
+_LINEAR: dict[type, Any] = {
+    Dense: {"bias": None},
+    Blend: {"shift": None},
+    Rectify: {"smooth": False},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +108,13 @@ class Circuit:
             for source, part in zip(sources, parts, strict=True):
                 accumulate(cotangents, source, part)
         return cotangents
+
+    def linear(self) -> "Circuit":
+        """The same circuit with no biases and shifts, and with PReLU for its smooth form."""
+        changed = (
+            (s, replace(op, **_LINEAR.get(type(op), {})), at) for s, op, at in self.operations
+        )
+        return Circuit(self.shapes, tuple(changed))
 
     def map(self, function: TensorMap) -> "Circuit":
         """The same circuit with `function` applied to each of its tensors."""

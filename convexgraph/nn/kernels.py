@@ -152,7 +152,19 @@ def unit_rows(tape: Any, sides: Any, chosen: Any, rows: Any, n: int, room: Any) 
             seeds[step, place] = 1
             parts = (sides[b], still, seeds, rows[b, index])
             own, readings, inputs, controls = [np.expand_dims(p[: step + 1], 0) for p in parts]
-            backward(tape, own, readings, inputs, controls, none, room, b, room[:0], tape[1], np.bool_(False))
+            backward(
+                tape,
+                own,
+                readings,
+                inputs,
+                controls,
+                none,
+                room,
+                b,
+                room[:0],
+                tape[1],
+                np.bool_(False),
+            )
             seeds[step, place] = 0
 
 

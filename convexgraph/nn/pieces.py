@@ -34,6 +34,12 @@ class Piece:
     def _shares(self) -> Tensor:
         return self.sides.double()
 
+    def push(self, controls: Tensor, *, inputs: bool) -> tuple[Tensor, Tensor]:
+        """The changes of the readings, and if wanted of the units' inputs, for that of controls."""
+        if tape := self.units.tape(controls):
+            return tape.run(controls, self._shares, tangents=True, inputs=inputs)
+        return self.units.linear.evaluate(controls, self.sides)
+
     def pull(self, readings: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Carry cotangents of the readings, and of the units' inputs, back to the controls.
 

@@ -103,6 +103,11 @@ class Rollout:
             lambda tensor, _: tensor.to(dtype) if tensor.is_floating_point() else tensor
         )
 
+    def linear(self) -> "Rollout":
+        """The same with no constants and only PReLU. With gains, it carries tangents."""
+        drive, cell, decoder = (circuit.linear() for circuit in self.circuits)
+        return Rollout(drive, cell, decoder, torch.zeros_like(self.initial), self.curvature)
+
     def plus(self, offset: Tensor) -> "Rollout":
         """The same rollout with `offset`, `(..., n)`, added to its readings at every step."""
         shapes, shift = self.decoder.shapes, Blend((None,), offset.unsqueeze(-1))

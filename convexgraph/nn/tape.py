@@ -191,7 +191,9 @@ class _Writer:
                 case Spread(topology, weight):
                     self.add(FILL, y, 0, shape)
                     operand = self.operand(weight, (topology.count,))
-                    self.add(SPREAD, y, first, shape, topology.count, operand, *self._ends(topology))
+                    self.add(
+                        SPREAD, y, first, shape, topology.count, operand, *self._ends(topology)
+                    )
                 case Join(widths):
                     for width, source in zip(widths, sources, strict=True):
                         self.add(JOIN, y, places[source], (nodes, width), shape[1])

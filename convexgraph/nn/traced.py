@@ -34,7 +34,11 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, on_readings: Any, on_inputs: Tensor | None) -> tuple[Any, ...]:
-        (data, slopes, controls, sides, inputs), units, tape = ctx.saved_tensors, ctx.units, ctx.tape
+        (data, slopes, controls, sides, inputs), units, tape = (
+            ctx.saved_tensors,
+            ctx.units,
+            ctx.tape,
+        )
         if on_readings is None:
             on_readings = controls.new_zeros(len(controls), units.steps * units.rollout.n_sensors)
         sides = units.sides(sides, inputs)

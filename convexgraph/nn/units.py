@@ -55,6 +55,11 @@ class Units:
         step = flags.repeat_interleave(torch.tensor(self._sizes, dtype=torch.long))
         return step.repeat(self.steps).to(self.rollout.initial.device)
 
+    @cached_property
+    def linear(self) -> "Units":
+        """Those of `rollout.linear()`."""
+        return Units(self.rollout.linear(), self.steps)
+
     def tape(self, like: Tensor) -> "Tape | None":
         """The compiled reading, if it suits the rows of `like`, and autograd is not watching."""
         if torch.is_grad_enabled() or not self.compiles(like):

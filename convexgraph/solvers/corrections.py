@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch import Tensor
-
-from convexgraph.problems.batched import left_product, right_product
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.local import LocalProblem
+from convexgraph.problems.linearisation import Slopes
+from convexgraph.problems.local import Local
 from convexgraph.problems.point import Point
 from convexgraph.solvers.forecast import Forecast
 
@@ -31,14 +29,14 @@ def correct(attempt: Callable[[Point], Point], trial: Point, forecast: Forecast)
 
 
 def shifted(
-    problem: ControlProblem, local: LocalProblem, jacobian: Tensor, point: Point, trial: Point
-) -> LocalProblem:
+    problem: ControlProblem, local: Local, slopes: Slopes, point: Point, trial: Point
+) -> Local:
     """The problem `local` at `point`, shifted so that its readings are the true ones at `trial`."""
     step, gradient, offsets = trial.variables - point.variables, local.gradient, local.offsets
     if problem.smooth.tracking:
-        error = trial.states - point.states - right_product(jacobian, step)
-        gradient = gradient + left_product(problem.smooth.tracking.curvature * error, jacobian)
+        error = trial.states - point.states - slopes.push(step)
+        gradient = gradient + slopes.pull(problem.smooth.tracking.curvature * error)
     if count := len(problem.hinges):
         offsets = offsets.clone()
-        offsets[:, :count] = trial.values - right_product(local.rows[:, :count], step)
+        offsets[:, :count] = trial.values - local.moves(step)[:, :count]
     return replace(local, gradient=gradient, offsets=offsets)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import Rows, right_product
+from convexgraph.problems.batched import Rows
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.local import LocalProblem
+from convexgraph.problems.local import Local
 from convexgraph.problems.optimality import Optimality
 from convexgraph.problems.point import Point
 
@@ -43,11 +43,11 @@ class Elastic(Rows):
         return cost + (self.prices * values.relu()).sum(1) if values.shape[1] else cost
 
     def relax(
-        self, problem: ControlProblem, local: LocalProblem, optimality: Optimality
-    ) -> tuple["Elastic", LocalProblem]:
+        self, problem: ControlProblem, local: Local, optimality: Optimality
+    ) -> tuple["Elastic", Local]:
         """Give the hard limits of `local` their caps."""
         hinges, unit = problem.hinges, self.unit
-        reach = right_product(local.rows[:, : len(hinges)].abs(), problem.scale)
+        reach = local.reach(problem.scale)[:, : len(hinges)]
         if not unit.all():
             bent = (local.hessian_diagonal.abs() * problem.scale.square()).sum(1)
             unit = optimality.forces.sum(1) + bent + hinges.cost(reach)

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from convexgraph.problems.batched import right_product
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.local import LocalProblem
+from convexgraph.problems.local import Local
 from convexgraph.problems.optimality import Optimality
 from convexgraph.problems.point import Point
 from convexgraph.solvers.elastic import Elastic
@@ -33,7 +32,7 @@ class Forecast:
     def of(
         cls,
         problem: ControlProblem,
-        local: LocalProblem,
+        local: Local,
         elastic: Elastic,
         optimality: Optimality,
         points: tuple[Point, Point],
@@ -43,7 +42,7 @@ class Forecast:
         (point, trial), hinges = points, problem.hinges
         elastic = elastic.reprice(trial) if hinges.limited else elastic
         step, count, least = trial.variables - point.variables, len(hinges), elastic.merit(*best)
-        values = local.offsets + right_product(local.rows, step)
+        values = local.offsets + local.moves(step)
         crossing = (local.caps * (values.relu() - local.offsets.relu()))[:, count:].sum(1)
         cost = point.cost + ((local.gradient + local.bend(step) / 2) * step).sum(1) + crossing
         size = least.abs() + optimality.forces.amax(1)

@@ -52,6 +52,7 @@ class Learned:
                 'gradient="backprop" cannot follow the learned solver through a function of your '
                 'own: use polish=True, or solver="adam"'
             )
+        problem = problem.densely('solver="learned"')
         solver = self.solver or _shipped(problem.lower.device)
         point = Point.at(problem, problem.centre if start is None else start)
         damping, duals = torch.full_like(point.cost, _DAMPING), None

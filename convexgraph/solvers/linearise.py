@@ -8,7 +8,7 @@ from convexgraph.nn.pieces import Piece
 from convexgraph.nn.units import Units
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Derivatives
-from convexgraph.problems.linearisation import Linearisation
+from convexgraph.problems.linearisation import Linearisation, Slopes, slopes_at
 from convexgraph.problems.point import Point
 
 # Large Jacobians are taken in float32 at first. A solve that goes on for long gets float64.
@@ -26,10 +26,10 @@ def linearise(
     iteration: int,
     *,
     rough: bool = False,
-) -> Linearisation:
+) -> Slopes:
     """The derivatives at `point`, or if they may be `rough`, those of a steady piece near it."""
-    if not isinstance(piece, Piece) or problem.dynamics.curved:
-        return Linearisation.of(problem, point, piece)
+    if not isinstance(piece, Piece) or problem.dynamics.curved or not problem.dense:
+        return slopes_at(problem, point, piece)
     if rough:
         steady = piece.steady()
         if (steady ^ piece.sides).sum() <= _NEARLY_STEADY * steady.numel():

@@ -8,6 +8,7 @@ from convexgraph.checks import check_count, check_positive
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.local import LEAST_CURVATURE
 from convexgraph.solvers.qp import solve_local
+from convexgraph.solvers.qp.inexact import solve_inexactly
 from convexgraph.solvers.restarts import minimise
 from convexgraph.solvers.sequential import Sequential
 from convexgraph.solvers.solution import Solution, Solver, Status
@@ -33,7 +34,8 @@ class Newton(_Settings):
     """
 
     def solve(self, problem: ControlProblem, start: Tensor | None) -> Solution:
-        iterate = Sequential(solve_local, LEAST_CURVATURE, self.max_iterations, self.tolerance)
+        subsolver = solve_local if problem.dense else solve_inexactly
+        iterate = Sequential(subsolver, LEAST_CURVATURE, self.max_iterations, self.tolerance)
         return minimise(iterate, problem, start)
 
 
@@ -46,7 +48,7 @@ class Cone(_Settings):
         from convexgraph.solvers.cone import FLATNESS, solve_by_cone
 
         iterate = Sequential(solve_by_cone, FLATNESS, self.max_iterations, self.tolerance)
-        return minimise(iterate, problem, start)
+        return minimise(iterate, problem.densely('solver="cone"'), start)
 
 
 @dataclass(frozen=True)

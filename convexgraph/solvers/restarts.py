@@ -7,7 +7,9 @@ from torch import Tensor
 
 from convexgraph.problems.active import active_problem
 from convexgraph.problems.control import ControlProblem
+from convexgraph.problems.large_active import solve_adjoint
 from convexgraph.problems.point import ON_KINK, Point
+from convexgraph.problems.products import signs
 from convexgraph.solvers.sequential import Sequential
 from convexgraph.solvers.solution import Solution, Status
 
@@ -61,7 +63,11 @@ def _doubt(problem: ControlProblem, point: Point) -> tuple[Tensor, Tensor]:
     """A direction in which the cost may fall, or zeros, and whether it curves downwards there."""
     direction = torch.zeros_like(point.variables)
     uneven = torch.arange(1, direction.shape[1] + 1).to(direction).square().sin()
-    if problem.curved:
+    if problem.curved and not problem.dense:
+        # Conjugate gradients cannot solve for a random vector without meeting such a direction.
+        found = solve_adjoint(problem, point, signs(direction, 1)[0] / problem.scale)
+        direction = found.direction if found.end == "curved" else direction
+    elif problem.curved:
         active = active_problem(problem, point)
         direction = active.descent
     saddle = direction.any(1)

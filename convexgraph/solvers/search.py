@@ -14,7 +14,7 @@ from convexgraph.problems.batched import Rows, positive
 from convexgraph.problems.certificate import FEASIBLE
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Network
-from convexgraph.problems.local import LocalProblem
+from convexgraph.problems.local import Local
 from convexgraph.problems.optimality import Optimality
 from convexgraph.problems.point import NEAR_KINK, Point
 from convexgraph.solvers.elastic import Elastic
@@ -88,8 +88,8 @@ class Search(Rows):
         return lifted, caps.gather(1, lifted) * (ranks < counts.unsqueeze(1))
 
     def damp(
-        self, problem: ControlProblem, local: LocalProblem, optimality: Optimality, flatness: float
-    ) -> LocalProblem:
+        self, problem: ControlProblem, local: Local, optimality: Optimality, flatness: float
+    ) -> Local:
         """Add ½ damping · |(u - best)/scale|², and enough curvature to make H safely definite."""
         unit = problem.scale.square()
         floor = flatness * positive(local.hessian_diagonal.abs(), 0.0)

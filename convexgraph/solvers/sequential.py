@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,10 +11,11 @@ from torch import Tensor
 from convexgraph.problems.certificate import FEASIBLE, proves_infeasible
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Derivatives
-from convexgraph.problems.linearisation import Linearisation
-from convexgraph.problems.local import localise
+from convexgraph.problems.linearisation import Linearisation, Slopes
+from convexgraph.problems.local import LocalProblem, localise
 from convexgraph.problems.optimality import Optimality, assess, estimate
 from convexgraph.problems.point import NEAR_KINK, Point
+from convexgraph.problems.products import ProductProblem
 from convexgraph.solvers.convexify import solve_convexified
 from convexgraph.solvers.corrections import correct, shifted
 from convexgraph.solvers.forecast import Forecast
@@ -71,7 +73,8 @@ class Sequential:
                     break
                 left = ~done
                 problem, search = problem.select(left), search.select(left)
-                optimality, linearisation = optimality.select(left), linearisation.select(left)
+                optimality = optimality.select(left)
+                linearisation = cast(Linearisation, linearisation).select(left)
                 piece = search.point.piece(problem)
 
             slow = optimality.residual > _GOOD_PROGRESS * search.residual
@@ -88,7 +91,7 @@ class Sequential:
         problem: ControlProblem,
         search: Search,
         piece: Derivatives,
-        linearisation: Linearisation,
+        linearisation: Slopes,
         optimality: Optimality,
         first: bool,
     ) -> Search:
@@ -100,13 +103,17 @@ class Sequential:
             elastic, local = search.elastic.relax(problem, local, optimality)
             search = replace(search, elastic=elastic)
         damped = search.damp(problem, local, optimality, self.flatness)
+        if isinstance(damped, ProductProblem):
+            residual = max(float(optimality.residual), self.tolerance)
+            reduction = min(damped.reduction, max(residual / 10, self.tolerance / residual / 30))
+            damped = replace(damped, reduction=reduction)
 
         def attempt(earlier: Point | None = None) -> Point:
-            posed, jacobian = damped, linearisation.jacobian
+            posed = damped
             if earlier is not None:
-                posed = shifted(problem, damped, jacobian, point, earlier)
+                posed = shifted(problem, damped, linearisation, point, earlier)
             solve = partial(self.subsolver, guess=guess, first=first)
-            if problem.curved:
+            if problem.curved and isinstance(posed, LocalProblem):
                 solved = solve_convexified(solve, posed, guess, problem.scale, self.flatness)
             else:
                 solved = solve(posed)

@@ -11,7 +11,7 @@ from torch import Tensor
 from convexgraph.problems.batched import Rows
 from convexgraph.problems.certificate import relative_gap
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.linearisation import Linearisation
+from convexgraph.problems.linearisation import slopes_at
 from convexgraph.problems.optimality import Optimality, assess
 from convexgraph.problems.point import Point
 
@@ -109,7 +109,7 @@ class Solution(Rows):
         """The solution at `controls`, which are assessed but not claimed to be optimal."""
         point = Point.at(problem, controls)
         piece = point.piece(problem)
-        optimality = assess(problem, point, piece, Linearisation.of(problem, point, piece))
+        optimality = assess(problem, point, piece, slopes_at(problem, point, piece))
         status = torch.full_like(point.cost, Status.APPROXIMATE, dtype=torch.long)
         return cls.at(problem, point, optimality, status, iterations)
 

@@ -84,8 +84,8 @@ class Objective:
             hinges.split(hinges.level), hinges.split(hinges.weight), strict=True
         ):
             matrix = problem.controls(hinges.matrix[..., start : start + block.rows, :])
-            start += 0 if block.sign else block.rows
-            if block.sign:
+            start += 0 if block.on == "readings" else block.rows
+            if block.on == "readings":
                 values = block.sign * self._readings[block.convex]
             elif block.kind == "hard":
                 shared = matrix.detach().reshape(-1, *matrix.shape[-2:])[0].cpu().numpy()

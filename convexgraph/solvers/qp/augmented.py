@@ -50,7 +50,7 @@ def augmented_lagrangian(
         change = torch.cat([right_product(local.rows, move), move], dim=1)
         curvature = (local.bend(move) * move).sum(1) + (penalty * change.square() * active).sum(1)
         gaps = corners - values.unsqueeze(1)
-        length, clear = _line_search(gaps, change, penalty, curvature.unsqueeze(1))
+        length, clear = line_search(gaps, change, penalty, curvature.unsqueeze(1))
         values = values.addcmul(length, change)
         # A value that ends on a corner passes it again and again, by rounding alone.
         clear |= move.abs().amax(1, True) <= _TOLERANCE * target.abs().amax(1, True)
@@ -99,7 +99,7 @@ def _newton(
     return step + move, torch.cat([forces.scatter_add_(1, index, change), bounds], dim=1)
 
 
-def _line_search(
+def line_search(
     gaps: Tensor, change: Tensor, penalty: Tensor, curvature: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Minimise the piecewise quadratic along a Newton step, which would end at length 1.

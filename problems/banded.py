@@ -1,0 +1,78 @@
+"""A preconditioner that knows how neighbouring controls of one step resemble each other.
+
+It takes the Jacobian as B, the response within a step, times a decay in time, and keeps the blocks
+of the Hessian within each step: B' diag(w) B. With the controls renumbered, those are banded.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.signal
+import torch
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+from torch import Tensor
+
+from convexgraph.nn.pieces import Piece
+from convexgraph.nn.response import first_response
+from convexgraph.nn.simd import compiled
+
+# A control whose effect comes late, or goes through other rows, gets this share of its diagonal.
+_LEAST_SHARE = 0.25
+
+
+class Banded:
+    """For one batch row. It works on the CPU, wherever the tensors are."""
+
+    def __init__(self, piece: Piece, impulse: Tensor) -> None:
+        """`impulse` holds random controls in the first step, and zeros after it."""
+        response, self._steps = first_response(piece), piece.units.steps
+        pattern = (abs(response).T @ abs(response)).tocsr()
+        self._order = reverse_cuthill_mckee(pattern, symmetric_mode=True)
+        self._response = response[:, self._order].sorted_indices()
+        self._response.eliminate_zeros()
+        links = pattern[self._order][:, self._order].tocoo()
+        self._width = int(abs(links.row - links.col).max(initial=0)) + 1
+        echoes = piece.push(impulse, inputs=False)[0].view(self._steps, -1).square().sum(1)
+        self._decay = (echoes / echoes.max()).nan_to_num(0.0).numpy(force=True)
+
+    def inverse(
+        self, weights: Tensor, coupled: Tensor, springs: Tensor
+    ) -> Callable[[Tensor], Tensor]:
+        """About (J' diag(weights) J + diag(springs))⁻¹, on the controls `(1, steps · m)`.
+
+        Args:
+            coupled: an estimate of the diagonal without the springs.
+        """
+        steps, order, response = self._steps, self._order, self._response
+        backwards = weights.view(steps, -1).numpy(force=True)[::-1]
+        felt = scipy.signal.lfilter(self._decay, 1, backwards, axis=0)[::-1].copy()
+        bands = np.zeros((steps, len(order), self._width))
+        _add_grams(bands, felt, response.indptr, response.indices, response.data)
+        own = bands[:, :, 0] * (1 + 1e-9)
+        bands[:, :, 0] = np.maximum(own, _LEAST_SHARE * self._in(coupled)) + self._in(springs)
+        flat = bands.reshape(-1, self._width).T
+        factor, _ = scipy.linalg.lapack.dpbtrf(flat, lower=True, overwrite_ab=True)
+
+        def solve(residual: Tensor) -> Tensor:
+            found, _ = scipy.linalg.lapack.dpbtrs(factor, self._in(residual).ravel(), lower=True)
+            controls = np.empty((steps, len(order)))
+            controls[:, order] = found.reshape(steps, -1)
+            return torch.from_numpy(controls).view(1, -1).to(residual.device)
+
+        return solve
+
+    def _in(self, controls: Tensor) -> Any:
+        return controls.numpy(force=True).reshape(self._steps, -1)[:, self._order]
+
+
+@compiled
+def _add_grams(bands: Any, weights: Any, starts: Any, columns: Any, values: Any) -> None:
+    """Add the entry (j + i, j) of B' diag(w) B to `bands[step, j, i]`, for each step's w."""
+    for step in range(len(weights)):
+        for row in np.flatnonzero(weights[step]):
+            for p in range(starts[row], starts[row + 1]):
+                band, scaled = bands[step, columns[p]], weights[step, row] * values[p]
+                for q in range(p, starts[row + 1]):
+                    band[columns[q] - columns[p]] += scaled * values[q]
