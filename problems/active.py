@@ -66,7 +66,7 @@ def active_sides(problem: ControlProblem, point: Point) -> Tensor:
 
 
 def active_hinges(problem: ControlProblem, point: Point) -> tuple[Tensor, Tensor]:
-    """The curvature of each squared hinge that pushes, and which other rows are on their corners."""
+    """The curvature of each squared hinge that pushes, and which others are on their corners."""
     hinges, pushing = problem.hinges, point.hinges > 0
     on_corner = pushing & (point.hinges < hinges.caps) & ~hinges.squared
     return 2 * hinges.weight * (pushing & hinges.squared), on_corner

@@ -20,7 +20,8 @@ def check_dense(user: str, size: int) -> None:
     if size > MAX_DENSE:
         raise ValueError(
             f"{user} needs dense matrices of side horizon x nodes = {size}, and the limit is "
-            f'{MAX_DENSE}: shorten the horizon, or use solver="newton" with built-in terms and models'
+            f'{MAX_DENSE}: shorten the horizon, or use solver="newton" with built-in terms'
+            " and models"
         )
 
 

@@ -21,7 +21,7 @@ class Block(NamedTuple):
     """The rows of one term or limit.
 
     Attributes:
-        on: what the rows weigh: c = sign · that - level. For a `Peak`, that is a total less its level.
+        on: what the rows weigh: c = sign · that - level. A `Peak` also takes off its variable.
         convex: whether c is convex in the controls.
     """
 

@@ -81,8 +81,8 @@ class Sweeps:
         """Hd + A'λ, for the multipliers λ that `forces` gives for Ad."""
         smooth, controls = self.problem.smooth, self.problem.controls(step)
         states, inputs, moves = self._push(step, bent=self.bendings is not None)
-        inputs = None if self.bendings is None else inputs.mul_(self.bendings)
-        product = self._pull(forces(moves), smooth.tracking.curvature * states, inputs)
+        bent = None if self.bendings is None else inputs.mul_(self.bendings)
+        product = self._pull(forces(moves), smooth.tracking.curvature * states, bent)
         return product + self.problem.pad(smooth.slew_product(controls)) if smooth.slew else product
 
     def moves(self, step: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ class Sweeps:
         return total
 
     def inverse(self, weights: Tensor, coupled: Tensor, springs: Tensor) -> Callable[..., Tensor]:
-        """About the inverse of H + A' diag(weights) A, whose diagonal is `coupled`, plus `springs`."""
+        """About (H + A' diag(weights) A + springs)⁻¹. `coupled` is `diagonal(weights)`."""
         problem, count = self.problem, self.problem.centre.shape[1]
         on_states = problem.hinges.pull(weights[:, : self._counts[0]], power=2)[0]
         on_states = on_states + problem.smooth.tracking.curvature

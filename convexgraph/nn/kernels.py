@@ -88,7 +88,7 @@ def backward(
     on_data: Any,
     affine: bool,
 ) -> None:
-    """From cotangents of `readings` and of the units' `inputs`, to those of `controls` and `outputs`.
+    """From the cotangents `readings` and `inputs`, fill `controls` and the units' `outputs`.
 
     Args:
         room: for the cotangents of one step's slots, twice.

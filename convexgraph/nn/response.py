@@ -42,7 +42,8 @@ def _hears(circuit: Circuit, inputs: list[Any]) -> Any:
             heard = sparse.csr_array(np.tile(heard.sum(0) > 0, (nodes, 1)))
         elif isinstance(operator, Spread):
             ends = (operator.topology.targets, operator.topology.sources)
-            heard = _links(*(end.numpy(force=True).ravel() for end in ends), nodes, heard)
+            into, out_of = (end.numpy(force=True).ravel() for end in ends)
+            heard = _links(into, out_of, nodes, heard)
         elif isinstance(operator, Regroup):
             entries = np.arange(size := nodes * circuit.shapes[slot][1])
             heard = _links(entries * nodes // size, entries * operator.before // size, nodes, heard)
