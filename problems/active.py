@@ -14,7 +14,7 @@ from torch import Tensor
 
 from convexgraph.problems.batched import diagonal, leading, left_product, take_rows
 from convexgraph.problems.control import ControlProblem
-from convexgraph.problems.definite import Scaled, least_penalty
+from convexgraph.problems.definite import Scaled, is_definite, least_penalty
 from convexgraph.problems.linearisation import Linearisation
 from convexgraph.problems.local import LEAST_CURVATURE, localise
 from convexgraph.problems.point import Point
@@ -22,6 +22,7 @@ from convexgraph.problems.point import Point
 # Rows count as dependent below this singular value, and curvature as negative below this.
 DEPENDENT = 1e-10
 _NEGATIVE = -1e-8
+_MARGIN = 100 * LEAST_CURVATURE
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,25 +86,30 @@ def active_problem(problem: ControlProblem, point: Point) -> ActiveProblem:
     index, used = leading(torch.cat([on_corner, held], dim=1))
     rows = take_rows(local.rows, index) * used.unsqueeze(2)
 
-    scaled, pinned = Scaled.of(hessian, rows, problem.scale), sides != 0
+    scaled, pinned = Scaled(hessian, rows, problem.scale), sides != 0
+    unit, stiffness = rows / scaled.lengths.unsqueeze(2), scaled.stretch.square()
+    flat, descent, matrix = (
+        hessian[:, :, :0],
+        torch.zeros_like(sides),
+        hessian.baddbmm(unit.mT, unit),
+    )
+    diagonal(matrix).add_(pinned * stiffness)
+    if not is_definite(matrix, _MARGIN * stiffness).all():
+        matrix, flat, descent = _made_definite(scaled, pinned)
+    parts = (linearisation.jacobian, flat, scaled.stretch, descent / scaled.stretch)
+    return ActiveProblem(matrix, rows, index, sides, *parts)
+
+
+def _made_definite(scaled: Scaled, pinned: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """K, the flat directions and a descent direction, where the least penalty is not enough."""
     penalty = scaled.rows.mT @ scaled.rows
     diagonal(penalty).add_(pinned)
-    weight, strict = least_penalty(scaled.hessian, penalty, 100 * LEAST_CURVATURE)
+    weight, strict = least_penalty(scaled.hessian, penalty, _MARGIN)
     matrix = scaled.hessian.addcmul(penalty, weight.view(-1, 1, 1))
-    flat, descent = matrix[:, :, :0], torch.zeros_like(sides)
-    if not strict.all():
-        exact, flat, descent = _by_eigenvalues(scaled, pinned)
-        matrix = matrix.where(strict.view(-1, 1, 1), exact)
-    return ActiveProblem(
-        scaled.restore(matrix),
-        rows,
-        index,
-        sides,
-        linearisation.jacobian,
-        flat,
-        scaled.stretch,
-        descent / scaled.stretch,
-    )
+    if strict.all():
+        return scaled.restore(matrix), matrix[:, :, :0], torch.zeros_like(scaled.stretch)
+    exact, flat, descent = _by_eigenvalues(scaled, pinned)
+    return scaled.restore(matrix.where(strict.view(-1, 1, 1), exact)), flat, descent
 
 
 def _by_eigenvalues(scaled: Scaled, pinned: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,9 +14,9 @@ import torch
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from torch import Tensor
 
+from convexgraph.compiled.bands import add_grams
 from convexgraph.nn.pieces import Piece
 from convexgraph.nn.response import first_response
-from convexgraph.nn.simd import compiled
 
 # A control whose effect comes late, or goes through other rows, gets this share of its diagonal.
 _LEAST_SHARE = 0.25
@@ -49,7 +49,7 @@ class Banded:
         backwards = weights.view(steps, -1).numpy(force=True)[::-1]
         felt = scipy.signal.lfilter(self._decay, 1, backwards, axis=0)[::-1].copy()
         bands = np.zeros((steps, len(order), self._width))
-        _add_grams(bands, felt, response.indptr, response.indices, response.data)
+        add_grams(bands, felt, response.indptr, response.indices, response.data)
         own = bands[:, :, 0] * (1 + 1e-9)
         bands[:, :, 0] = np.maximum(own, _LEAST_SHARE * self._in(coupled)) + self._in(springs)
         flat = bands.reshape(-1, self._width).T
@@ -65,14 +65,3 @@ class Banded:
 
     def _in(self, controls: Tensor) -> Any:
         return controls.numpy(force=True).reshape(self._steps, -1)[:, self._order]
-
-
-@compiled
-def _add_grams(bands: Any, weights: Any, starts: Any, columns: Any, values: Any) -> None:
-    """Add the entry (j + i, j) of B' diag(w) B to `bands[step, j, i]`, for each step's w."""
-    for step in range(len(weights)):
-        for row in np.flatnonzero(weights[step]):
-            for p in range(starts[row], starts[row + 1]):
-                band, scaled = bands[step, columns[p]], weights[step, row] * values[p]
-                for q in range(p, starts[row + 1]):
-                    band[columns[q] - columns[p]] += scaled * values[q]

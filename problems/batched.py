@@ -63,8 +63,8 @@ def right_product(matrices: Tensor, vectors: Tensor) -> Tensor:
 
 def leading(mask: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's true indices, padded with false ones to one length, and which are not padding."""
-    count = int(mask.sum(1).max())
-    index = mask.argsort(dim=1, descending=True, stable=True)[:, :count]
+    count = int(mask.count_nonzero(1).max()) if mask.any() else 0
+    index = mask[:, : count and None].argsort(dim=1, descending=True, stable=True)[:, :count]
     return index, mask.gather(1, index)
 
 

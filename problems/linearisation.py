@@ -20,8 +20,8 @@ _BLOCK = 100
 class Linearisation(Rows):
     """The Jacobian of the readings and the exact Hessian of the Lagrangian, in the variables.
 
-    They may be rounded to float32, or come from a nearby point. That changes how fast the steps
-    converge but not where to, since a local problem takes its gradient from the exact adjoint.
+    They may come from a nearby point. That changes how fast the steps converge but not where
+    to, since a local problem takes its gradient from the exact adjoint.
 
     Attributes:
         above: the sides of the units that they were taken on.
@@ -38,7 +38,7 @@ class Linearisation(Rows):
     def of(
         cls, problem: ControlProblem, point: Point, piece: Derivatives, *, bent: bool = True
     ) -> "Linearisation":
-        """Differentiate `piece`, in its own dtype, with the multipliers of `point`.
+        """Differentiate `piece`, with the multipliers of `point`.
 
         Args:
             bent: include the curvature of the dynamics. Without it, this is Gauss-Newton.
@@ -49,7 +49,7 @@ class Linearisation(Rows):
         jacobian, bending = (
             piece.derivatives(force, point.held) if bent else (piece.jacobian(), None)
         )
-        jacobian, tracked = jacobian.double(), None
+        tracked = None
         if smooth.tracking:
             weights = smooth.tracking.curvature
             by_step = weights.unflatten(1, (problem.steps, -1))

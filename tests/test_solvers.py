@@ -16,8 +16,7 @@ from convexgraph.problems.linearisation import Linearisation
 from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.point import Point
 from convexgraph.solvers.cone import solve_by_cone
-from convexgraph.solvers.qp import solve_local
-from convexgraph.solvers.qp.augmented import augmented_lagrangian
+from convexgraph.solvers.qp import solve_compiled, solve_local
 from convexgraph.solvers.qp.interior import interior_point
 from tests.helpers import COSTS, curved_case, heat_case, heat_model, normal
 
@@ -26,7 +25,7 @@ TIGHT = {"tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-11}
 SUBSOLVERS = {
     "first": lambda local, guess: solve_local(local, guess, True),
     "later": lambda local, guess: solve_local(local, guess, False),
-    "augmented": lambda local, guess: augmented_lagrangian(local, guess)[:2],
+    "augmented": lambda local, guess: solve_compiled(local, guess, "safely")[:2],
     "interior": interior_point,
     "cone": lambda local, guess: solve_by_cone(local, guess, True),
 }

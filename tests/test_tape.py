@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -9,9 +10,9 @@ import torch
 import convexgraph as cg
 from benchmarks.curved import curved_model
 from convexgraph import nn
+from convexgraph.compiled.simd import add_product, at
 from convexgraph.nn.pieces import Piece
 from convexgraph.nn.response import first_response
-from convexgraph.nn.simd import add_product, at, compiled
 from convexgraph.nn.tape import Tape
 from convexgraph.nn.traced import traced
 from convexgraph.nn.units import Units
@@ -61,6 +62,8 @@ def test_values_adjoints_and_tangents_equal_the_plain_ones(name):
             *piece.pull_with_caps(states, inputs),
             *piece.push(controls.flip(1), inputs=True),
             piece.unit_rows(chosen),
+            piece.jacobian(),
+            Piece(units, piece.steady(), inputs).jacobian(),
         ]
 
     plain = everything()
@@ -105,9 +108,10 @@ def test_shapes_that_do_not_fit_never_reach_a_kernel():
 
 
 def test_the_product_kernel_equals_numpys_at_every_shape():
-    @compiled
+    @numba.njit
     def product(c, a, down, across, b):
-        add_product(at(c, 0), at(a, 0), down, across, at(b, 0), len(c), len(b), c.shape[1])
+        (rows, n), depth = c.shape, len(b)
+        add_product(at(c, 0), n, at(a, 0), down, across, at(b, 0), n, rows, depth, n)
 
     rng = np.random.default_rng(0)
     for rows, inner, columns in rng.integers(1, 20, (200, 3)):

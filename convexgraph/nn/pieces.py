@@ -102,6 +102,9 @@ class Piece:
 
     def jacobian(self) -> Tensor:
         """∂readings/∂controls, `(batch, steps · n, steps · m)`. It is block lower triangular."""
+        if tape := self.units.tape(self.sides):
+            shape = (len(self.sides), self.units.steps, self.units.count // self.units.steps)
+            return tape.jacobian(self._shares.reshape(shape), steady=self.is_steady)
         return jacobian_of(self.units, self.gains, len(self.sides), steady=self.is_steady)
 
     def bendings(self, readings: Tensor, inputs: Tensor | None) -> Tensor:

@@ -39,7 +39,7 @@ def solve_convexified(
 
     free = (bounds == 0) & (local.lower < local.upper)
     rows = rows * (soft.unsqueeze(2) | free.unsqueeze(1))
-    scaled = Scaled.of(hessian, rows * ~soft.unsqueeze(2), scale)
+    scaled = Scaled(hessian, rows * ~soft.unsqueeze(2), scale)
     matrix = scaled.hessian * (free.unsqueeze(1) & free.unsqueeze(2))
     diagonal(matrix).add_(~free).add_(flatness)
     penalty = scaled.rows.mT @ scaled.rows

@@ -11,7 +11,7 @@ from torch import Tensor
 from convexgraph.problems.certificate import FEASIBLE, proves_infeasible
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Derivatives
-from convexgraph.problems.linearisation import Linearisation, Slopes
+from convexgraph.problems.linearisation import Linearisation, Slopes, slopes_at
 from convexgraph.problems.local import LocalProblem, localise
 from convexgraph.problems.optimality import Optimality, assess, estimate
 from convexgraph.problems.point import NEAR_KINK, Point
@@ -19,7 +19,7 @@ from convexgraph.problems.products import ProductProblem
 from convexgraph.solvers.convexify import solve_convexified
 from convexgraph.solvers.corrections import correct, shifted
 from convexgraph.solvers.forecast import Forecast
-from convexgraph.solvers.linearise import SINGLE_PRECISION_ITERATIONS, linearise
+from convexgraph.solvers.linearise import rough_slopes
 from convexgraph.solvers.search import Search
 from convexgraph.solvers.solution import Solution, Status
 from convexgraph.solvers.steps import take_step
@@ -50,7 +50,7 @@ class Sequential:
         problem.note(point.variables, point.cost, point.values)
         # The first step is always taken, so a rough gradient will do for it.
         rough = start is None or not (point.inputs.abs() < NEAR_KINK).any()
-        linearisation = linearise(problem, point, piece, 0, rough=rough)
+        linearisation = (rough_slopes if rough else slopes_at)(problem, point, piece)
         if rough:
             optimality = estimate(problem, point, linearisation)
         else:
@@ -80,8 +80,8 @@ class Sequential:
             slow = optimality.residual > _GOOD_PROGRESS * search.residual
             bent = problem.curved and search.point is not before
             stale = (linearisation.above != search.point.above).any(1) | bent
-            if (slow & stale).any() or iteration == SINGLE_PRECISION_ITERATIONS:
-                linearisation = linearise(problem, search.point, piece, iteration)
+            if (slow & stale).any():
+                linearisation = slopes_at(problem, search.point, piece)
         if len(finished) == 1:
             return finished[0]
         return Solution.concatenate(finished).select(torch.cat(order).argsort())

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from convexgraph.problems.krylov import Penalised
 from convexgraph.problems.products import ProductProblem
-from convexgraph.solvers.qp.augmented import line_search
 
 _NEWTON_STEPS, _CG_STEPS = 80, 300
 # After this many steps that met new bounds, none is released in such a step, which breaks cycles.
@@ -25,6 +24,8 @@ _LOOSE_WITH_ROWS, _LOOSE = 0.2, 0.03
 
 def solve_inexactly(local: ProductProblem, guess: Tensor, first: bool) -> tuple[Tensor, Tensor]:
     """Return the step and its multipliers. The arguments are those of `solve_local`."""
+    from convexgraph.compiled.augmented import line_search
+
     sweeps, caps, lower, upper = local.sweeps, local.caps, local.lower, local.upper
     diagonal, fixed, problem = local.hessian_diagonal, lower == upper, sweeps.problem
     # A Peak's level has no curvature of its own, and is about as stiff as a total of the controls.
@@ -71,9 +72,13 @@ def solve_inexactly(local: ProductProblem, guess: Tensor, first: bool) -> tuple[
             return solve_inexactly(replace(local, sweeps=convex), guess, first)
         move, length, last = move if move.any() else direction, 1.0, state
         if caps.shape[1]:
-            gaps = torch.stack([-values, caps / penalty - values], dim=1)
-            curvature = -(slope * move).sum(1, keepdim=True)
-            length = float(line_search(gaps, sweeps.moves(move), penalty, curvature)[0])
+            parts = (
+                torch.cat([-values, caps / penalty - values]),
+                sweeps.moves(move)[0],
+                penalty[0],
+            )
+            curvature = -float((slope * move).sum())
+            length, _ = line_search(*(part.numpy(force=True) for part in parts), curvature)
         step = step + length * move
     return step, torch.cat([forces, -gradient * (sides != 0)], dim=1)
 

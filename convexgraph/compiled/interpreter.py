@@ -2,12 +2,14 @@
 
 `code` has one instruction a row, and runs once for each step on a flat array of slots:
 
-| Kind | Effect, for a target of `rows` x `columns` | `inner` | `extra` |
+| Kind | Effect, for a target of `rows` x `columns` | `depth` | `extra` |
 |---|---|---|---|
-| FILL | target = operand, or 0 if there is none | | the operand's stride from step to step |
+| FILL | target = operand, or 0 if there is none | | |
+| SHIFT | target += operand | | the operand's stride from step to step |
 | SCALE | target += operand · source, or the source itself | | |
 | JOIN | some columns of a wider target = source | that width | |
 | DENSE | target += source · operand' | source's columns | where the operand's transpose is |
+| MOVE | target = source, on another number of nodes | | |
 | MIX | target += operand · source | source's rows | |
 | SPREAD | target[t] += operand[e] · source[s] | edges | where the sources, then targets, are |
 | RECTIFY | target = the activation of the source | 1 if smooth | its first unit in a step |
@@ -19,14 +21,15 @@ from typing import Any
 
 import numpy as np
 
-from convexgraph.nn.simd import LANES, add_multiple, add_product, at, compiled, dot, load, store
+from convexgraph.compiled import inner, kernel
+from convexgraph.compiled.simd import add_multiple, add_product, at, clear, copy, dot
 
-FILL, SCALE, JOIN, DENSE, MIX, SPREAD, RECTIFY = range(7)
+FILL, SHIFT, SCALE, JOIN, DENSE, MOVE, MIX, SPREAD, RECTIFY = range(9)
 # How activations act: as themselves; PReLU on its given side; all by their slope at a given side.
 VALUES, HELD, TANGENTS = range(3)
 
 
-@compiled
+@kernel
 def forward(
     tape: Any, mode: int, controls: Any, sides: Any, readings: Any, inputs: Any, kept: Any, row: int
 ) -> None:
@@ -41,40 +44,40 @@ def forward(
         before = at(data, initial + (row + b) * stride)
         for step in range(steps):
             v, now = at(kept, step % len(kept) * kept.shape[1]), b * steps + step
-            _copy(v, at(controls, now * m), m)
-            _copy(at(v, state), before, width)
+            copy(v, at(controls, now * m), m)
+            copy(at(v, state), before, width)
             if mode == TANGENTS and step == 0:
-                _clear(at(v, state), width)
+                clear(at(v, state), width)
             for line in range(len(code)):
                 op = at(code, line * code.shape[1])
-                kind, rows, columns, inner, extra = op[0], op[3], op[4], op[5], op[8]
+                kind, rows, columns, depth, extra = op[0], op[3], op[4], op[5], op[8]
                 y, x, size = at(v, op[1]), at(v, op[2]), rows * columns
                 w, given = at(data, op[6] + (row + b) * op[7]), op[6] >= 0
+                sizes, one = (rows, depth, columns), np.int64(1)
                 if kind == FILL and given and mode != TANGENTS:
-                    _copy(y, at(w, step * extra), size)
+                    copy(y, w, size)
                 elif kind == FILL:
-                    _clear(y, size)
+                    clear(y, size)
+                elif kind == SHIFT:
+                    add_multiple(y, 1.0, at(w, step * extra), size * (mode != TANGENTS))
                 elif kind == SCALE:
                     _add_scaled(y, w, given, x, size)
                 elif kind == JOIN:
-                    _copy_rows(y, inner, x, rows, columns)
+                    _join(y, depth, x, rows, columns)
                 elif kind == DENSE:
-                    add_product(y, x, inner, np.int64(1), at(data, extra), rows, inner, columns)
-                elif kind == MIX:
-                    add_product(y, w, inner, np.int64(1), x, rows, inner, columns)
-                elif kind == SPREAD:
-                    ends = at(edges, extra + (row + b) * op[9])
-                    _spread(y, at(ends, inner), w, given, x, ends, inner, columns)
+                    add_product(y, columns, x, depth, one, at(data, extra), columns, *sizes)
+                elif kind != RECTIFY:
+                    pass_messages(op, data, edges, row + b, v, one)
                 else:
                     a, side = at(slopes, extra), at(sides, now * units + extra)
-                    _rectify(y, x, a, side, size, mode, inner == 1)
+                    _rectify(y, x, a, side, size, mode, depth == 1)
                     if inputs.size:
-                        _copy(at(inputs, now * units + extra), x, size)
-            _copy(at(readings, now * n), at(v, reading), n)
+                        copy(at(inputs, now * units + extra), x, size)
+            copy(at(readings, now * n), at(v, reading), n)
             before = at(v, updated)
 
 
-@compiled
+@kernel
 def backward(
     tape: Any,
     sides: Any,
@@ -95,53 +98,36 @@ def backward(
         kept: the slots of all steps of one row. With them, the cotangent of the data is added to
             `on_data`: that of all of it if they are `affine`, and else that of the weights alone.
     """
-    code, data, edges, slopes, (state, updated, width, reading, initial, stride, _) = tape
+    code, _, edges, slopes, (state, updated, width, reading, initial, stride, _) = tape
     steps, m, n, units = controls.shape[1], controls.shape[2], readings.shape[2], len(slopes)
     g, spare, slots = at(room, 0), at(room, room.shape[1]), room.shape[1]
     for b in range(len(controls)):
-        _clear(at(g, state), width)
+        clear(at(g, state), width)
         for step in range(steps - 1, -1, -1):
             now, v = b * steps + step, at(kept, step * slots)
-            _copy(spare, at(g, state), width)
-            _clear(g, slots)
-            _copy(at(g, updated), spare, width)
+            copy(spare, at(g, state), width)
+            clear(g, slots)
+            copy(at(g, updated), spare, width)
             add_multiple(at(g, reading), 1.0, at(readings, now * n), n)
             for line in range(len(code) - 1, -1, -1):
+                pull_line(tape, line, row + b, g, at(sides, now * units), np.bool_(True))
                 op = at(code, line * code.shape[1])
-                kind, rows, columns, inner, extra = op[0], op[3], op[4], op[5], op[8]
-                y, x, size = at(g, op[1]), at(g, op[2]), rows * columns
-                place, given = op[6] + (row + b) * op[7], op[6] >= 0
-                w, ends = at(data, place), at(edges, extra + (row + b) * op[9])
-                if kind == SCALE:
-                    _add_scaled(x, w, given, y, size)
-                elif kind == JOIN:
-                    for i in range(rows):
-                        add_multiple(at(x, i * columns), 1.0, at(y, i * inner), columns)
-                elif kind == DENSE:
-                    add_product(x, y, columns, np.int64(1), w, rows, columns, inner)
-                elif kind == MIX:
-                    add_product(x, w, np.int64(1), inner, y, inner, rows, columns)
-                elif kind == SPREAD:
-                    _spread(x, ends, w, given, y, at(ends, inner), inner, columns)
-                elif kind == RECTIFY:
-                    first = now * units + extra
-                    a, side = at(slopes, extra), at(sides, first)
-                    for i in range(size):
-                        x[i] += y[i] * (a[i] + (1 - a[i]) * side[i])
-                    if inputs.size:
-                        add_multiple(x, 1.0, at(inputs, first), size)
-                    if outputs.size:
-                        _copy(at(outputs, first), y, size)
-                if kept.size and given and (affine or kind != FILL):
-                    on_w = at(on_data, place + (step * extra if kind == FILL else 0))
-                    _add_outer(on_w, kind, y, at(v, op[2]), ends, rows, columns, inner, spare)
-            _copy(at(controls, now * m), g, m)
+                kind, y, size, extra = op[0], at(g, op[1]), op[3] * op[4], op[8]
+                if kind == RECTIFY and inputs.size:
+                    add_multiple(at(g, op[2]), 1.0, at(inputs, now * units + extra), size)
+                if kind == RECTIFY and outputs.size:
+                    copy(at(outputs, now * units + extra), y, size)
+                if kept.size and op[6] >= 0 and (affine or kind > SHIFT):
+                    place = op[6] + (row + b) * op[7] + (step * extra if kind == SHIFT else 0)
+                    ends = at(edges, extra + (row + b) * op[9])
+                    _add_outer(op, at(on_data, place), y, at(v, op[2]), ends, spare)
+            copy(at(controls, now * m), g, m)
         if kept.size and affine:
             start = at(on_data, initial + (row + b) * stride)
             add_multiple(start, 1.0, at(g, state), width)
 
 
-@compiled
+@kernel
 def unit_rows(tape: Any, sides: Any, chosen: Any, rows: Any, n: int, room: Any) -> None:
     """Fill the zeros `rows`, `(batch, count, steps, m)`, with the `chosen` inputs' gradients."""
     steps, units = sides.shape[1:]
@@ -168,7 +154,7 @@ def unit_rows(tape: Any, sides: Any, chosen: Any, rows: Any, n: int, room: Any) 
             seeds[step, place] = 0
 
 
-@compiled
+@kernel
 def both_ways(
     tape: Any, mode: int, controls: Any, sides: Any, seeds: Any, found: Any, on_data: Any
 ) -> None:
@@ -187,28 +173,64 @@ def both_ways(
         backward(tape, *given, pulled, outputs[row], room, b, kept, on_data, affine)
 
 
-@compiled
-def _add_outer(
-    w: Any, kind: int, y: Any, x: Any, ends: Any, rows: int, columns: int, inner: int, spare: Any
-) -> None:
+@inner
+def pass_messages(op: Any, data: Any, edges: Any, row: int, v: Any, lanes: int) -> None:
+    """Run a MOVE, MIX or SPREAD on slots that have this many `lanes` for each entry."""
+    y, x, w = at(v, op[1] * lanes), at(v, op[2] * lanes), at(data, op[6] + row * op[7])
+    rows, columns, depth, ends = op[3], op[4] * lanes, op[5], at(edges, op[8] + row * op[9])
+    if op[0] == MOVE:
+        copy(y, x, rows * columns)
+    elif op[0] == MIX:
+        add_product(y, columns, w, depth, np.int64(1), x, columns, rows, depth, columns)
+    else:
+        _spread(y, at(ends, depth), w, op[6] >= 0, x, ends, depth, columns)
+
+
+@inner
+def pull_line(tape: Any, line: int, row: int, g: Any, sides: Any, passing: bool) -> None:
+    """Add a target's cotangent to its source's. Without `passing`, none moves between nodes."""
+    op = at(tape[0], line * tape[0].shape[1])
+    kind, rows, columns, depth, extra, one = op[0], op[3], op[4], op[5], op[8], np.int64(1)
+    y, x, w, given = at(g, op[1]), at(g, op[2]), at(tape[1], op[6] + row * op[7]), op[6] >= 0
+    if kind == SCALE or (kind == MOVE and passing):
+        _add_scaled(x, w, given, y, rows * columns)
+    elif kind == JOIN:
+        for i in range(rows):
+            add_multiple(at(x, i * columns), 1.0, at(y, i * depth), columns)
+    elif kind == DENSE:
+        add_product(x, depth, y, columns, one, w, depth, rows, columns, depth)
+    elif kind == RECTIFY:
+        a, side = at(tape[3], extra), at(sides, extra)
+        for i in range(rows * columns):
+            x[i] += y[i] * (a[i] + (1 - a[i]) * side[i])
+    elif kind == MIX and passing:
+        add_product(x, columns, w, one, depth, y, columns, depth, rows, columns)
+    elif kind == SPREAD and passing:
+        ends = at(tape[2], extra + row * op[9])
+        _spread(x, ends, w, given, y, at(ends, depth), depth, columns)
+
+
+@inner
+def _add_outer(op: Any, w: Any, y: Any, x: Any, ends: Any, spare: Any) -> None:
     """Add an operand's cotangent, from that of the target, y, and the source's value, x."""
-    if kind == FILL:
+    kind, rows, columns, depth = op[0], op[3], op[4], op[5]
+    if kind <= SHIFT:
         add_multiple(w, 1.0, y, rows * columns)
     elif kind == SCALE:
         _add_scaled(w, x, np.bool_(True), y, rows * columns)
     elif kind == DENSE:
-        add_product(w, y, np.int64(1), columns, x, columns, rows, inner)
+        add_product(w, depth, y, np.int64(1), columns, x, depth, columns, rows, depth)
     elif kind == MIX:
-        for i in range(inner):
+        for i in range(depth):
             for j in range(columns):
-                spare[j * inner + i] = x[i * columns + j]
-        add_product(w, y, columns, np.int64(1), spare, rows, columns, inner)
+                spare[j * depth + i] = x[i * columns + j]
+        add_product(w, depth, y, columns, np.int64(1), spare, depth, rows, columns, depth)
     else:
-        for e in range(inner):
-            w[e] += dot(at(y, ends[inner + e] * columns), at(x, ends[e] * columns), columns)
+        for e in range(depth):
+            w[e] += dot(at(y, ends[depth + e] * columns), at(x, ends[e] * columns), columns)
 
 
-@compiled
+@inner
 def _rectify(y: Any, x: Any, a: Any, side: Any, size: int, mode: int, smooth: bool) -> None:
     if smooth and mode != TANGENTS:
         for i in range(size):
@@ -222,7 +244,7 @@ def _rectify(y: Any, x: Any, a: Any, side: Any, size: int, mode: int, smooth: bo
             y[i] = x[i] * (a[i] + (1 - a[i]) * side[i])
 
 
-@compiled
+@inner
 def _spread(
     y: Any, targets: Any, w: Any, given: bool, x: Any, sources: Any, count: int, columns: int
 ) -> None:
@@ -235,7 +257,7 @@ def _spread(
             add_multiple(into, w[e] if given else 1.0, out_of, columns)
 
 
-@compiled
+@inner
 def _add_scaled(y: Any, w: Any, given: bool, x: Any, size: int) -> None:
     if given:
         for i in range(size):
@@ -244,22 +266,7 @@ def _add_scaled(y: Any, w: Any, given: bool, x: Any, size: int) -> None:
         add_multiple(y, 1.0, x, size)
 
 
-@compiled
-def _copy_rows(y: Any, stride: int, x: Any, rows: int, columns: int) -> None:
+@inner
+def _join(y: Any, stride: int, x: Any, rows: int, columns: int) -> None:
     for i in range(rows):
-        _copy(at(y, i * stride), at(x, i * columns), columns)
-
-
-@compiled
-def _copy(y: Any, x: Any, size: int) -> None:
-    wide = size - size % LANES
-    for i in range(0, wide, LANES):
-        store(at(y, i), load(at(x, i)))
-    for i in range(size % LANES):
-        y[wide + i] = x[wide + i]
-
-
-@compiled
-def _clear(y: Any, size: int) -> None:
-    for i in range(size):
-        y[i] = 0.0
+        copy(at(y, i * stride), at(x, i * columns), columns)

@@ -1,26 +1,19 @@
 """What Numba lacks for small dense products: plain pointers, and vectors of a fixed length.
 
-Nothing here checks an index. Callers check all shapes before they hand over an array.
+Nothing here checks an index. Callers check all shapes before they hand over an array. A pointer
+does not keep its array alive: take it of an argument, or of an array that is still to be used.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba.extending import intrinsic, models, register_model
 
+from convexgraph.compiled import inner
+
 LANES = 8
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
-
-
-def compiled(function: Callable[..., Any]) -> Any:
-    """Compile at the first call, and keep the result on disk if any folder can be written."""
-    options = {"nogil": True, "fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:
-        return numba.njit(**options)(function)
 
 
 class _Vector(numba.types.Type):
@@ -78,46 +71,55 @@ def add_scaled(_: Any, total: Any, factor: Any, vector: Any) -> Any:
     return _vector(total, numba.float64, vector), build
 
 
-@compiled
+@inner
 def add_product(
-    c: Any, a: Any, down: int, across: int, b: Any, rows: int, inner: int, columns: int
+    c: Any,
+    c_down: int,
+    a: Any,
+    down: int,
+    across: int,
+    b: Any,
+    b_down: int,
+    rows: int,
+    depth: int,
+    columns: int,
 ) -> None:
-    """C += AB. B and C are stored row by row, and A[i, k] is `a[i · down + k · across]`."""
+    """C += AB. Each matrix has a stride down its columns, and A also one across its rows."""
     wide = columns - columns % LANES
     for j in range(0, wide, LANES):
         for i in range(0, rows - 3, 4):
-            p, out = at(a, i * down), at(c, i * columns + j)
-            c0, c1 = load(out), load(at(out, columns))
-            c2, c3 = load(at(out, 2 * columns)), load(at(out, 3 * columns))
-            for k in range(inner):
-                row, q = load(at(b, k * columns + j)), at(p, k * across)
+            p, out = at(a, i * down), at(c, i * c_down + j)
+            c0, c1 = load(out), load(at(out, c_down))
+            c2, c3 = load(at(out, 2 * c_down)), load(at(out, 3 * c_down))
+            for k in range(depth):
+                row, q = load(at(b, k * b_down + j)), at(p, k * across)
                 c0, c1 = add_scaled(c0, q[0], row), add_scaled(c1, q[down], row)
                 c2, c3 = add_scaled(c2, q[2 * down], row), add_scaled(c3, q[3 * down], row)
             store(out, c0)
-            store(at(out, columns), c1)
-            store(at(out, 2 * columns), c2)
-            store(at(out, 3 * columns), c3)
+            store(at(out, c_down), c1)
+            store(at(out, 2 * c_down), c2)
+            store(at(out, 3 * c_down), c3)
         for i in range(rows - rows % 4, rows):
-            c0 = load(at(c, i * columns + j))
-            for k in range(inner):
-                c0 = add_scaled(c0, a[i * down + k * across], load(at(b, k * columns + j)))
-            store(at(c, i * columns + j), c0)
-    if columns == 1 and down == 1:
-        for k in range(inner):
-            add_multiple(c, b[k], at(a, k * across), rows)
-    elif columns == 1 and across == 1:
+            c0 = load(at(c, i * c_down + j))
+            for k in range(depth):
+                c0 = add_scaled(c0, a[i * down + k * across], load(at(b, k * b_down + j)))
+            store(at(c, i * c_down + j), c0)
+    if columns == c_down == down == 1:
+        for k in range(depth):
+            add_multiple(c, b[k * b_down], at(a, k * across), rows)
+    elif columns == b_down == across == 1:
         for i in range(rows):
-            c[i] += dot(at(a, i * down), b, inner)
+            c[i * c_down] += dot(at(a, i * down), b, depth)
     else:
         for j in range(wide, columns):
             for i in range(rows):
                 total = 0.0
-                for k in range(inner):
-                    total += a[i * down + k * across] * b[k * columns + j]
-                c[i * columns + j] += total
+                for k in range(depth):
+                    total += a[i * down + k * across] * b[k * b_down + j]
+                c[i * c_down + j] += total
 
 
-@compiled
+@inner
 def add_multiple(y: Any, factor: float, x: Any, size: int) -> None:
     """y += factor · x."""
     wide = size - size % LANES
@@ -127,9 +129,24 @@ def add_multiple(y: Any, factor: float, x: Any, size: int) -> None:
         y[wide + i] += factor * x[wide + i]
 
 
-@compiled
+@inner
 def dot(x: Any, y: Any, size: int) -> float:
     total = 0.0
     for i in range(size):
         total += x[i] * y[i]
     return total
+
+
+@inner
+def copy(y: Any, x: Any, size: int) -> None:
+    wide = size - size % LANES
+    for i in range(0, wide, LANES):
+        store(at(y, i), load(at(x, i)))
+    for i in range(size % LANES):
+        y[wide + i] = x[wide + i]
+
+
+@inner
+def clear(y: Any, size: int) -> None:
+    for i in range(size):
+        y[i] = 0.0

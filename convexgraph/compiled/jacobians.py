@@ -1,0 +1,100 @@
+"""The dense Jacobian of a `Tape`, with all that happens within a node folded into small matrices.
+
+`program` has one row for each operation on tangents, whose slots are the tape's with several lanes:
+
+| Kind | Effect |
+|---|---|
+| CLEAR | target = 0. If `stop` is above `start`, those lines of the tape fold into what follows |
+| NODES | target += matrix · source, at each node |
+| PASS | the tape's line `start`, which passes messages |
+
+Its columns are kind, target, source, nodes, rows, columns, matrix, start, stop, and the phases
+in which the source is not zero.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from convexgraph.compiled import inner, kernel
+from convexgraph.compiled.interpreter import pass_messages, pull_line
+from convexgraph.compiled.simd import LANES, add_product, at, clear, copy
+
+CLEAR, NODES, PASS = range(3)
+# The step in which a control acts, and the later ones.
+ACTING, LATER = 1, 2
+_MOST_LANES = 2 * LANES
+
+
+@kernel
+def fill_jacobians(tape: Any, program: Any, sides: Any, rows: Any, jacobians: Any) -> None:
+    """Fill `jacobians`, `(batch, steps, n, steps, m)`, for these `rows` of the tape's batch.
+
+    Args:
+        sides: those of all steps or, if they do not change, of the first.
+    """
+    code, data, edges, _, (state, updated, width, reading, _, _, slots) = tape
+    steps, n, _, m = jacobians.shape[1:]
+    steady, size = sides.shape[1] < steps, program[-1, 6]
+    matrices, room = np.empty((sides.shape[1], size)), np.empty(slots * _MOST_LANES)
+    for b in range(len(rows)):
+        row, v = rows[b], at(room, 0)
+        for step in range(len(matrices)):
+            _fold(tape, program, row, at(sides[b, step], 0), matrices[step], v)
+        for acting in range(len(matrices)):
+            for first in range(0, m, _MOST_LANES):
+                count = min(m - first, _MOST_LANES)
+                lanes = count + -count % LANES
+                clear(at(v, state * lanes), width * lanes)
+                for step in range(acting, steps):
+                    clear(v, m * lanes)
+                    for lane in range(count * (step == acting)):
+                        v[(first + lane) * lanes + lane] = 1.0
+                    folded = at(matrices[0 if steady else step], 0)
+                    phase = ACTING if step == acting else LATER
+                    _push(code, data, edges, program, row, phase, folded, v, lanes)
+                    copy(at(v, state * lanes), at(v, updated * lanes), width * lanes)
+                    for later in range(steps - step if steady else 1):
+                        for i in range(n):
+                            into = at(jacobians[b, step + later, i, acting + later], first)
+                            copy(into, at(v, (reading + i) * lanes), count)
+        for step in range(steps - 1):
+            for i in range(n):
+                clear(at(jacobians[b, step, i, step + 1], 0), (steps - 1 - step) * m)
+
+
+@inner
+def _fold(tape: Any, program: Any, row: int, sides: Any, matrices: Any, g: Any) -> None:
+    """Find the matrices of one step, by pulling each channel of each sink back to its roots."""
+    for first in range(len(program)):
+        kind, sink, low, nodes, channels, _, _, start, stop, _ = program[first]
+        for channel in range(channels * (kind == CLEAR and stop > start)):
+            clear(at(g, low), sink + nodes * channels - low)
+            for node in range(nodes):
+                g[sink + node * channels + channel] = 1.0
+            for line in range(stop - 1, start - 1, -1):
+                pull_line(tape, line, row, g, sides, np.bool_(False))
+            for op in program[first + 1 :]:
+                if op[0] != NODES:
+                    break
+                for node in range(nodes):
+                    into = at(matrices, op[6] + (node * channels + channel) * op[5])
+                    copy(into, at(g, op[2] + node * op[5]), op[5])
+
+
+@inner
+def _push(
+    code: Any, data: Any, edges: Any, program: Any, row: int, phase: int, m: Any, v: Any, lanes: int
+) -> None:
+    for index in range(len(program)):
+        op = at(program, index * program.shape[1])
+        y, x, nodes, rows, columns = at(v, op[1] * lanes), at(v, op[2] * lanes), op[3], op[4], op[5]
+        if op[0] == CLEAR:
+            clear(y, nodes * rows * lanes)
+        elif op[0] == PASS and op[9] & phase:
+            pass_messages(at(code[op[7]], 0), data, edges, row, v, lanes)
+        elif op[9] & phase:
+            for node in range(nodes):
+                a, one = at(m, op[6] + node * rows * columns), np.int64(1)
+                into, out_of = at(y, node * rows * lanes), at(x, node * columns * lanes)
+                add_product(into, lanes, a, columns, one, out_of, lanes, rows, columns, lanes)
