@@ -21,7 +21,9 @@ from convexgraph.problems.batched import (
     take_rows,
 )
 from convexgraph.problems.errors import SolveError
+from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.whitened import Whitening
+from convexgraph.solvers.qp import solve_local
 
 _CONE_TOLERANCE = 1e-8
 _REFINED = 1e-9
@@ -32,7 +34,14 @@ _Method = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def kkt_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Eliminate the bounds, factorise K, and project onto rows that may depend on each other."""
-    return _without_bounds(_by_projection, active, cotangent)
+    if active.rows.shape[1]:
+        return _without_bounds(_by_projection, active, cotangent)
+    # With no rows it is a local problem whose active bounds are closed, and whose others are open.
+    zeros, none = torch.zeros_like(cotangent), cotangent[:, :0]
+    room = zeros.masked_fill(active.sides == 0, torch.inf)
+    parts = (zeros, -cotangent, active.rows, none, none, none, -room, room)
+    direction, on_bounds = solve_local(LocalProblem(active.hessian, *parts), zeros, first=False)
+    return direction, none, on_bounds
 
 
 def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,8 +52,9 @@ def cone_adjoint(active: ActiveProblem, cotangent: Tensor) -> tuple[Tensor, Tens
     """
     (bounds, used), (count, size) = leading(active.sides != 0), active.rows.shape[1:]
     if (count + bounds.shape[1]) * size > _CONE_ENTRIES:
-        method = _through_layer if count * size <= _CONE_ENTRIES else _by_projection
-        return _without_bounds(method, active, cotangent)
+        if count * size > _CONE_ENTRIES:
+            return kkt_adjoint(active, cotangent)
+        return _without_bounds(_through_layer, active, cotangent)
     sides = active.sides.gather(1, bounds) * used
     bound_rows = torch.nn.functional.one_hot(bounds, size) * sides.unsqueeze(2)
     rows = torch.cat([active.rows, bound_rows], dim=1)

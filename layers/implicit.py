@@ -35,7 +35,10 @@ def attach_gradients(
     """The solution's controls, readings and cost, as functions of the problem's tensors."""
     if not torch.is_grad_enabled():
         return _outputs(problem, solution.point)
-    problem, tensors = problem.copy(), problem.tensors()
+    tensors = problem.tensors()
+    if not (problem.opaque or any(tensor.requires_grad for tensor in tensors)):
+        return _outputs(problem, solution.point)
+    problem = problem.copy()
     if not _needs_gradient(problem, solution, tensors):
         return _outputs(problem, solution.point)
     rows = solution.ok.nonzero().squeeze(1)
@@ -54,8 +57,6 @@ def attach_gradients(
 def _needs_gradient(problem: ControlProblem, solution: Solution, tensors: list[Tensor]) -> bool:
     if any(tensor.requires_grad for tensor in tensors):
         return True
-    if not problem.opaque:
-        return False
     controls = problem.controls(solution.point.variables).clone()
     states, _ = problem.dynamics.evaluate(controls)
     return states.requires_grad or problem.smooth.value(states, controls).requires_grad

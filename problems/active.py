@@ -91,7 +91,7 @@ def active_problem(problem: ControlProblem, point: Point) -> ActiveProblem:
     flat, descent, matrix = (
         hessian[:, :, :0],
         torch.zeros_like(sides),
-        hessian.baddbmm(unit.mT, unit),
+        hessian.baddbmm(unit.mT, unit) if unit.shape[1] else hessian.clone(),
     )
     diagonal(matrix).add_(pinned * stiffness)
     if not is_definite(matrix, _MARGIN * stiffness).all():

@@ -11,6 +11,7 @@ from torch.nn import functional
 from convexgraph.checks import check_devices, check_finite, first_index, quantity
 from convexgraph.data import History, Layout, check_history
 from convexgraph.nn import Curvature, Model
+from convexgraph.nn.reuse import flattened, reusing, tensors_of
 from convexgraph.problems.analysis import analyse
 from convexgraph.problems.control import ControlProblem, check_dense
 from convexgraph.problems.costs import Cost, Custom
@@ -56,12 +57,12 @@ def assemble(
     _check_size(steps, layout, past, opaque=opaque)
     rollout, known = None, None
     if isinstance(model, Model):
-        rollout = model.condition(layout, past, disturbances=disturbances, dtype=torch.float64)
+        with reusing():
+            rollout = model.condition(layout, past, disturbances=disturbances, dtype=torch.float64)
         known = model.control_range
     batch = check_history(layout, past) if rollout is None else rollout.batch_shape
-    for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
-        check_devices({"the history": past.states, f"the model's {name}": parameter})
-        check_finite(f"the model's {name}", parameter)
+    if isinstance(model, nn.Module):
+        _check_weights(model, past.states)
 
     reader = Reader(layout, past, steps, batch)
     if disturbances is not None:
@@ -130,6 +131,15 @@ def _hold_unknown(lower: Tensor, upper: Tensor, known: Tensor) -> dict[str, Tens
         )
     held = nearest.detach()
     return {"lower": held.where(constant, lower), "upper": held.where(constant, upper)}
+
+
+def _check_weights(model: nn.Module, states: Tensor) -> None:
+    tensors, device = tensors_of(model), states.device
+    if tensors and all(t.device == device for t in tensors) and flattened(tensors).sum().isfinite():
+        return
+    for name, parameter in model.named_parameters():
+        check_devices({"the history": states, f"the model's {name}": parameter})
+        check_finite(f"the model's {name}", parameter)
 
 
 def _usual_range(

@@ -14,7 +14,7 @@ import torch
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from torch import Tensor
 
-from convexgraph.compiled.bands import add_grams
+from convexgraph.compiled.products import add_grams
 from convexgraph.nn.pieces import Piece
 from convexgraph.nn.response import first_response
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from convexgraph.threads import by_rows
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -59,6 +61,16 @@ def left_product(vectors: Tensor, matrices: Tensor) -> Tensor:
 def right_product(matrices: Tensor, vectors: Tensor) -> Tensor:
     """Mv for each row of the batch."""
     return left_product(vectors, matrices.mT)
+
+
+def left_magnitudes(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """v'|M| for each row of the batch."""
+    if torch.is_grad_enabled() or not matrices.is_cpu:
+        return left_product(vectors, matrices.abs())
+    from convexgraph.compiled.products import add_magnitudes
+
+    found, work = matrices.new_zeros(len(matrices), matrices.shape[2]), matrices.shape[1:].numel()
+    return by_rows(add_magnitudes, [vectors, matrices], [found], work // 2)[0]
 
 
 def leading(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from convexgraph.problems.batched import diagonal, positive, right_product
+from convexgraph.problems.batched import diagonal, left_magnitudes, positive
 from convexgraph.threads import by_rows
 
 _PENALTIES = (1.0, 1e2, 1e4)
@@ -25,7 +25,7 @@ class Scaled:
     """
 
     def __init__(self, hessian: Tensor, rows: Tensor, scale: Tensor) -> None:
-        spread = right_product(hessian.abs(), scale) * scale
+        spread = left_magnitudes(scale, hessian) * scale
         stiffness = (diagonal(hessian).abs() * scale.square()).maximum(1e-9 * spread)
         self.stretch, self._hessian = positive(stiffness, 1.0).sqrt() / scale, hessian
         rows = rows / self.stretch.unsqueeze(1)

@@ -6,7 +6,7 @@ from typing import cast
 from torch import Tensor
 
 from convexgraph.nn.pieces import Piece
-from convexgraph.problems.batched import Rows, left_product, right_product
+from convexgraph.problems.batched import Rows, left_magnitudes, left_product, right_product
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.dynamics import Derivatives
 from convexgraph.problems.point import Point
@@ -25,13 +25,11 @@ class Linearisation(Rows):
 
     Attributes:
         above: the sides of the units that they were taken on.
-        magnitudes: the Jacobian's absolute values.
         coupling: the Hessian without `Effort` and the squared hinges, or None if that is zero.
     """
 
     above: Tensor
     jacobian: Tensor
-    magnitudes: Tensor
     coupling: Tensor | None
 
     @classmethod
@@ -63,7 +61,7 @@ class Linearisation(Rows):
         parts = [part for part in (tracked, bending, others) if part is not None]
         coupling = problem.pad(sum(parts[1:], parts[0]), 2) if parts else None
         jacobian = problem.pad(jacobian)
-        return cls(point.above, jacobian, jacobian.abs(), coupling)
+        return cls(point.above, jacobian, coupling)
 
     def push(self, step: Tensor) -> Tensor:
         """Jd."""
@@ -75,15 +73,15 @@ class Linearisation(Rows):
 
     def reach(self, sizes: Tensor) -> Tensor:
         """The size of what variables of these `sizes` give the last reading, `(batch, 1)`."""
-        return (self.magnitudes[:, -1] * sizes).sum(1, keepdim=True)
+        return (self.jacobian[:, -1].abs() * sizes).sum(1, keepdim=True)
 
     def spread(self, forces: Tensor) -> Tensor:
         """The size of the terms of J'f, from the sizes of the `forces`."""
-        return left_product(forces, self.magnitudes)
+        return left_magnitudes(forces, self.jacobian)
 
     def stiffness(self, sizes: Tensor) -> Tensor | float:
         """The same for the product of `coupling` with variables of these `sizes`."""
-        return 0.0 if self.coupling is None else right_product(self.coupling.abs(), sizes)
+        return 0.0 if self.coupling is None else left_magnitudes(sizes, self.coupling)
 
 
 # What the KKT conditions are scaled by.

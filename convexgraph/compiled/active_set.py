@@ -16,7 +16,7 @@ _RIDGE = 1e-14
 def pivot(q: Quadratic, multipliers: Any, step: Any) -> bool:
     """Solve on the active set that `multipliers` suggest, swap all that proves wrong, and repeat.
 
-    It overwrites both arrays, and says whether the active set settled.
+    It says whether the active set settled, and only then writes the solution to both arrays.
     """
     count, size = len(q.caps), len(step)
     x, springs, sides = np.zeros(count + size), np.zeros(size), np.zeros(size)
@@ -42,12 +42,10 @@ def pivot(q: Quadratic, multipliers: Any, step: Any) -> bool:
         for j in range(size):
             if not np.isfinite(d[j]):
                 return False
-            step[j], multipliers[count + j] = d[j], 0.0 if free[j] else -gradient[j]
             loose = sides[j] * gradient[j] > 0 and q.lower[j] < q.upper[j]
             if loose or not q.lower[j] <= d[j] <= q.upper[j]:
                 sides[j], changes = 0.0 if loose else np.sign(d[j] - q.upper[j]), changes + 1
         for i in range(count):
-            multipliers[i] = forces[i]
             if active[i]:
                 active[i], capped[i] = 0 <= forces[i] <= q.caps[i], forces[i] > q.caps[i]
                 reach[i], changes = np.inf, changes + (not active[i])
@@ -59,6 +57,11 @@ def pivot(q: Quadratic, multipliers: Any, step: Any) -> bool:
                     capped[i], active[i] = jump and not capped[i], not jump
                     reach[i], changes = np.inf, changes + 1
         fewest, setbacks = min(fewest, changes), setbacks + (changes >= fewest)
+        if changes == 0:
+            for j in range(size):
+                step[j], multipliers[count + j] = d[j], 0.0 if free[j] else -gradient[j]
+            for i in range(count):
+                multipliers[i] = forces[i]
         if changes == 0 or changes > 4 * fewest + 50 or setbacks > _SETBACKS:
             break
     return changes == 0

@@ -18,13 +18,13 @@ from convexgraph.compiled.equalities import (
 )
 
 _NEWTON_STEPS = 90
-_FIRST_PENALTY, _NEAR_PENALTY, _PENALTY_GROWTH, _LAST_PENALTY = 10.0, 1e5, 10.0, 1e10
+_PENALTY_GROWTH, _LAST_PENALTY = 10.0, 1e10
 _TOLERANCE = 1e-13
 
 
 @inner
-def augmented_lagrangian(q: Quadratic, multipliers: Any, step: Any, near: bool) -> bool:
-    """Improve both arrays, and say whether they settled. `near`: they are almost the solution."""
+def augmented_lagrangian(q: Quadratic, multipliers: Any, step: Any, level: float) -> bool:
+    """Improve both arrays, and say whether they settled. `level` is the first penalty."""
     count, total = len(q.caps), len(multipliers)
     values, change, root = np.empty(total), np.empty(total), np.empty(total)
     penalty, gaps, active = np.empty(total), np.empty((2, total)), np.empty(total, np.bool_)
@@ -32,7 +32,7 @@ def augmented_lagrangian(q: Quadratic, multipliers: Any, step: Any, near: bool) 
         values[i] = q.offsets[i] + move_of(q, i, step) if i < count else step[i - count]
         # In these units every value costs about the same to move, so one penalty suits all.
         root[i] = np.sqrt(1 / q.compliance[i] if i < count else q.diagonal[i - count])
-    level, before, finished = _NEAR_PENALTY if near else _FIRST_PENALTY, np.inf, False
+    before, finished = np.inf, False
     for _ in range(_NEWTON_STEPS):
         for i in range(total):
             give = 1 / (level * root[i] * root[i])

@@ -6,10 +6,11 @@ import numpy as np
 
 from convexgraph.compiled import inner
 from convexgraph.compiled.cholesky import blank, factorise, solve_upper
-from convexgraph.compiled.simd import add_multiple, add_product, at, dot
+from convexgraph.compiled.simd import LANES, add_multiple, add_product, at, clear, dot
 
 # The block of a Gram matrix's product that stays in the cache.
 _BAND, _DEPTH = 32, 128
+_SOFT = 1e-7
 
 
 class Quadratic(NamedTuple):
@@ -18,7 +19,7 @@ class Quadratic(NamedTuple):
     Attributes:
         diagonal: that of H.
         compliance: a' diag(H)⁻¹ a, about how far a unit multiplier moves each row.
-        lengths: where each row's trailing zeros start. Causality makes half of all entries such.
+        spans: where each row's entries other than zero start and stop. Causality halves that.
     """
 
     coupling: Any
@@ -32,7 +33,7 @@ class Quadratic(NamedTuple):
     upper: Any
     diagonal: Any
     compliance: Any
-    lengths: Any
+    spans: Any
 
 
 @inner
@@ -44,16 +45,18 @@ def quadratic(parts: Any, b: int) -> Quadratic:
     for j in range(size):
         diagonal[j] = curvature[b, j] + (coupling[b, j, j] if coupling.size else 0.0)
         inverse[j] = 1 / diagonal[j]
-    compliance, lengths = np.empty(count), np.empty(count, np.int64)
+    compliance, spans = np.empty(count), np.empty((count, 2), np.int64)
     for i in range(count):
-        row, length, total = at(rows[b, i], 0), size, 0.0
-        while length and row[length - 1] == 0:
-            length -= 1
-        for j in range(length):
+        row, start, stop, total = at(rows[b, i], 0), 0, size, 0.0
+        while stop and row[stop - 1] == 0:
+            stop -= 1
+        while start < stop and row[start] == 0:
+            start += 1
+        for j in range(stop):
             total += row[j] * row[j] * inverse[j]
-        compliance[i], lengths[i] = total if total > 1e-200 else 1.0, length
+        compliance[i], spans[i, 0], spans[i, 1] = total if total > 1e-200 else 1.0, start, stop
     given = (coupling[b], curvature[b], gradient[b], rows[b], offsets[b], caps[b], softness[b])
-    return Quadratic(*given, lower[b], upper[b], diagonal, compliance, lengths)
+    return Quadratic(*given, lower[b], upper[b], diagonal, compliance, spans)
 
 
 @inner
@@ -72,14 +75,42 @@ def lagrangian_gradient(q: Quadratic, step: Any, forces: Any) -> Any:
     add_bend(q, step, gradient)
     for i in range(len(q.caps)):
         if forces[i] != 0:
-            add_multiple(at(gradient, 0), forces[i], at(q.rows[i], 0), q.lengths[i])
+            add_row(q, i, forces[i], gradient)
     return gradient
 
 
 @inner
 def move_of(q: Quadratic, i: int, step: Any) -> float:
     """aᵢ'd."""
-    return dot(at(q.rows[i], 0), at(step, 0), q.lengths[i])
+    start, stop = q.spans[i, 0], q.spans[i, 1]
+    return dot(at(q.rows, i * q.rows.shape[1] + start), at(step, start), stop - start)
+
+
+@inner
+def add_row(q: Quadratic, i: int, factor: float, out: Any) -> None:
+    """out += factor · aᵢ."""
+    start, stop = q.spans[i, 0], q.spans[i, 1]
+    add_multiple(at(out, start), factor, at(q.rows, i * q.rows.shape[1] + start), stop - start)
+
+
+@inner
+def subtract_gram(u: Any, q: Quadratic, weights: Any) -> None:
+    """Take A' diag(weights) A off the upper triangle of u."""
+    size, width, one = len(u), u.shape[1], np.int64(1)
+    pair, count, low, high = np.empty((2, _BAND, width)), 0, size, 0
+    for i in range(len(q.caps)):
+        if weights[i] > 0:
+            clear(at(pair[0, count], 0), width)
+            clear(at(pair[1, count], 0), width)
+            add_row(q, i, 1.0, pair[0, count])
+            add_row(q, i, -weights[i], pair[1, count])
+            count, low, high = count + 1, min(low, q.spans[i, 0]), max(high, q.spans[i, 1])
+        if count == _BAND or i == len(q.caps) - 1:
+            for k in range(low - low % LANES, high, LANES):
+                shape = (min(LANES, high - k), count, high - k + (k - high) % LANES)
+                left, right = at(pair[0], k), at(pair[1], k)
+                add_product(at(u[k], k), width, left, one, width, right, width, *shape)
+            count, low, high = 0, size, 0
 
 
 @inner
@@ -93,7 +124,15 @@ def correct(
     on the `free` variables and the `active` rows, whose misfit is that of x. Return d there.
     """
     forces, step, one = x[: len(q.caps)], x[len(q.caps) :], np.int64(1)
-    columns, held = _indices(free), _indices(active)
+    columns, kept = _indices(free), active.copy()
+    weights, misfits = np.zeros(len(forces)), np.empty(len(forces))
+    for i in _indices(active):
+        misfits[i] = q.offsets[i] - q.softness[i] * forces[i] + move_of(q, i, step)
+        # A row that is soft enough joins H, which is much cheaper than a multiplier of its own.
+        if q.coupling.size and len(columns) == len(step) and ridge[i] > _SOFT * q.compliance[i]:
+            weights[i], kept[i] = 1 / ridge[i], False
+            add_row(q, i, weights[i] * misfits[i], gradient)
+    held = _indices(kept)
     size, count = len(columns), len(held)
     # The columns of u from `first` on are the rows, and then minus the gradient, both whitened.
     first = size if q.coupling.size else 0
@@ -110,6 +149,7 @@ def correct(
         if first:
             row[i] -= own
     if first:
+        subtract_gram(u, q, weights)
         factorise(u)
 
     gram, change = blank(count, one), np.empty(count)
@@ -121,7 +161,7 @@ def correct(
             add_product(corner, across, part, one, width, part, width, *shape)
     for k, i in enumerate(held):
         gram[k, k] = gram[k, k] * (1 + 1e-14) + ridge[i]
-        gram[k, count] += q.offsets[i] - q.softness[i] * forces[i] + move_of(q, i, step)
+        gram[k, count] += misfits[i]
         for j in range(across):
             gram[k, j] = -gram[k, j]
     factorise(gram)
@@ -139,6 +179,9 @@ def correct(
         step[column] += move[i]
     for k, i in enumerate(held):
         forces[i] += change[k]
+    for i in range(len(forces)):
+        if weights[i] > 0:
+            forces[i] += weights[i] * (misfits[i] + move_of(q, i, move))
     return move
 
 

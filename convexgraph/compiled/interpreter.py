@@ -156,17 +156,26 @@ def unit_rows(tape: Any, sides: Any, chosen: Any, rows: Any, n: int, room: Any) 
 
 @kernel
 def both_ways(
-    tape: Any, mode: int, controls: Any, sides: Any, seeds: Any, found: Any, on_data: Any
+    tape: Any,
+    mode: int,
+    controls: Any,
+    sides: Any,
+    seeds: Any,
+    found: Any,
+    on_data: Any,
+    start: int,
+    stop: int,
 ) -> None:
-    """Run `forward`, and `backward` from the cotangents `seeds`, adding to `on_data`.
+    """Run `forward`, and `backward` from the cotangents `seeds`, on the rows from `start` on.
 
     Args:
+        on_data: the data's cotangent is added to it.
         found: room for the cotangents of the units' outputs, the readings, and the units' inputs.
     """
     (outputs, readings, inputs), slots = found, tape[4][6]
     kept, room = np.empty((controls.shape[1], slots)), np.empty((2, slots))
     pulled, affine = np.empty_like(controls[:1]), mode != TANGENTS
-    for b in range(len(controls)):
+    for b in range(start, stop):
         row = slice(b, b + 1)
         forward(tape, mode, controls[row], sides[row], readings[row], inputs[row], kept, b)
         given = (sides[row], seeds[0][row], seeds[1][row])

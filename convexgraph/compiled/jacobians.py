@@ -23,44 +23,41 @@ from convexgraph.compiled.simd import LANES, add_product, at, clear, copy
 CLEAR, NODES, PASS = range(3)
 # The step in which a control acts, and the later ones.
 ACTING, LATER = 1, 2
-_MOST_LANES = 2 * LANES
+# The controls whose tangents go through the network together.
+BLOCK = 2 * LANES
 
 
 @kernel
-def fill_jacobians(tape: Any, program: Any, sides: Any, rows: Any, jacobians: Any) -> None:
-    """Fill `jacobians`, `(batch, steps, n, steps, m)`, for these `rows` of the tape's batch.
+def fill_jacobians(tape: Any, program: Any, sides: Any, found: Any, start: int, stop: int) -> None:
+    """Fill some blocks of the zeros `found`, `(batch, steps, n, steps, m)`, counted row by row.
 
     Args:
         sides: those of all steps or, if they do not change, of the first.
     """
     code, data, edges, _, (state, updated, width, reading, _, _, slots) = tape
-    steps, n, _, m = jacobians.shape[1:]
-    steady, size = sides.shape[1] < steps, program[-1, 6]
-    matrices, room = np.empty((sides.shape[1], size)), np.empty(slots * _MOST_LANES)
-    for b in range(len(rows)):
-        row, v = rows[b], at(room, 0)
-        for step in range(len(matrices)):
-            _fold(tape, program, row, at(sides[b, step], 0), matrices[step], v)
+    steps, n, _, m = found.shape[1:]
+    steady, blocks = sides.shape[1] < steps, (m + BLOCK - 1) // BLOCK
+    matrices, room = np.empty((sides.shape[1], program[-1, 6])), np.empty(slots * BLOCK)
+    for block in range(start, stop):
+        row, first, v = block // blocks, block % blocks * BLOCK, at(room, 0)
+        for step in range(len(matrices) * (block == start or first == 0)):
+            _fold(tape, program, row, at(sides[row, step], 0), matrices[step], v)
+        count, jacobian = min(m - first, BLOCK), at(found[row], first)
+        lanes = count + -count % LANES
         for acting in range(len(matrices)):
-            for first in range(0, m, _MOST_LANES):
-                count = min(m - first, _MOST_LANES)
-                lanes = count + -count % LANES
-                clear(at(v, state * lanes), width * lanes)
-                for step in range(acting, steps):
-                    clear(v, m * lanes)
-                    for lane in range(count * (step == acting)):
-                        v[(first + lane) * lanes + lane] = 1.0
-                    folded = at(matrices[0 if steady else step], 0)
-                    phase = ACTING if step == acting else LATER
-                    _push(code, data, edges, program, row, phase, folded, v, lanes)
-                    copy(at(v, state * lanes), at(v, updated * lanes), width * lanes)
+            clear(at(v, state * lanes), width * lanes)
+            for step in range(acting, steps):
+                clear(v, m * lanes)
+                for lane in range(count * (step == acting)):
+                    v[(first + lane) * lanes + lane] = 1.0
+                folded = at(matrices[0 if steady else step], 0)
+                phase = ACTING if step == acting else LATER
+                _push(code, data, edges, program, row, phase, folded, v, lanes)
+                copy(at(v, state * lanes), at(v, updated * lanes), width * lanes)
+                for i in range(n):
                     for later in range(steps - step if steady else 1):
-                        for i in range(n):
-                            into = at(jacobians[b, step + later, i, acting + later], first)
-                            copy(into, at(v, (reading + i) * lanes), count)
-        for step in range(steps - 1):
-            for i in range(n):
-                clear(at(jacobians[b, step, i, step + 1], 0), (steps - 1 - step) * m)
+                        place = (((step + later) * n + i) * steps + acting + later) * m
+                        copy(at(jacobian, place), at(v, (reading + i) * lanes), count)
 
 
 @inner

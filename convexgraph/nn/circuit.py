@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -55,17 +56,23 @@ class Circuit:
             raise ValueError("an input that is also the output must be the last input")
         return cls(tuple((signal.nodes, signal.channels) for signal in slots), tuple(operations))
 
-    @property
-    def batch_shape(self) -> torch.Size:
-        batches: dict[str, torch.Size] = {}
+    @cached_property
+    def tensors(self) -> list[tuple[Tensor, int]]:
+        """Each tensor with the number of its own axes, in the order in which `map` visits them."""
+        found: list[tuple[Tensor, int]] = []
 
         def note(tensor: Tensor, rank: int) -> Tensor:
-            if tensor.ndim > rank:
-                batches[f"weight {len(batches)}"] = tensor.shape[:-rank]
+            found.append((tensor, rank))
             return tensor
 
-        self.map(note)
-        return broadcast_batches(batches)
+        for _, operator, _ in self.operations:
+            operator.map(note)
+        return found
+
+    @cached_property
+    def batch_shape(self) -> torch.Size:
+        batches = (tensor.shape[: tensor.ndim - rank] for tensor, rank in self.tensors)
+        return broadcast_batches({f"weight {index}": batch for index, batch in enumerate(batches)})
 
     @property
     def form(self) -> tuple[Any, ...]:
@@ -118,7 +125,13 @@ class Circuit:
 
     def map(self, function: TensorMap) -> "Circuit":
         """The same circuit with `function` applied to each of its tensors."""
-        operations = tuple((slot, op.map(function), at) for slot, op, at in self.operations)
+        mapped = [function(*pair) for pair in self.tensors]
+        if all(new is old for new, (old, _) in zip(mapped, self.tensors, strict=True)):
+            return self
+        results = iter(mapped)
+        operations = tuple(
+            (s, op.map(lambda *_: next(results)), at) for s, op, at in self.operations
+        )
         return Circuit(self.shapes, operations)
 
 

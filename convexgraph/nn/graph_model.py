@@ -57,7 +57,8 @@ class GraphModel(Learned):
         disturbances: Any = None,
         dtype: torch.dtype | None = None,
     ) -> Rollout:
-        layout, dtype, (sensors, actuators) = self._checked(layout, past, disturbances, dtype)
+        layout, dtype = self._checked(layout, past, disturbances, dtype)
+        sensors, actuators = self._positions(layout, dtype)
         n, m, network = layout.n_sensors, layout.n_actuators, self.network
         marked = (functional.pad(sensors, (0, 1)), functional.pad(actuators, (0, 1), value=1))
         context = joined([part.mT for part in marked]).mT

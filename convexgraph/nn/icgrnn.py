@@ -18,6 +18,7 @@ from convexgraph.nn.icnn import FICNN, PICNN
 from convexgraph.nn.layout_graph import layout_graph
 from convexgraph.nn.learned import Learned
 from convexgraph.nn.operators import joined
+from convexgraph.nn.reuse import reused
 from convexgraph.nn.rollout import Rollout
 from convexgraph.nn.signals import Signal
 
@@ -133,8 +134,18 @@ class ICGRNN(Learned):
         disturbances: Any = None,
         dtype: torch.dtype | None = None,
     ) -> Rollout:
-        layout, dtype, (sensors, actuators) = self._checked(layout, past, disturbances, dtype)
+        layout, dtype = self._checked(layout, past, disturbances, dtype)
         self._check_graph(layout)
+        settings = (dtype, [layer.constraint for layer in self._layers])
+        circuits, encode = reused(self, layout, settings, lambda: self._on(layout, dtype))
+        recent = (part[..., -self.window :, :].to(dtype) for part in (past.states, past.controls))
+        return Rollout(*circuits, encode(self, *recent), self.curvature)
+
+    def _on(
+        self, layout: Layout, dtype: torch.dtype
+    ) -> tuple[tuple[Circuit, Circuit, Circuit], Any]:
+        """What the layout decides: the circuits, and the map from a model and a history to h₀."""
+        sensors, actuators = self._positions(layout, dtype)
         code = self.code(sensors)
         context, codes = self.context(code), (code, self.code(actuators))
         graphs = self._sparse_graphs if layout.sparse else self._dense_graphs
@@ -146,12 +157,9 @@ class ICGRNN(Learned):
 
         control, unit = Signal(layout.n_actuators, 1), sign * control_unit
         sent = control.dense(1 / unit.view(1, 1), -(control_origin / unit)[None])
-        states = sign * (past.states[..., -self.window :, :].to(dtype) - reading_origin)
-        controls = (past.controls[..., -self.window :, :].to(dtype) - control_origin) / unit
         if self.source is not None:
             idle = self.source(unit.new_zeros(1, 1))[0]
             sent = self.source.describe(sent, dtype).dense(unit.new_ones(1, 1), -idle)
-            controls = self.source(controls.unsqueeze(-1)).squeeze(-1) - idle
         message = self.gcn.describe(sent, dtype, kernel)
         state, drive = (Signal(message.nodes, message.channels, convex=True) for _ in range(2))
         heard = self.gat.describe(state, dtype, edges, context)
@@ -159,13 +167,18 @@ class ICGRNN(Learned):
         reading = self.decoder.describe(state, dtype)
         reading = reading.dense(reading_unit.view(1, 1), sign * reading_origin[None])
         reading = self._masked(reading, layout, dtype)
-        return Rollout(
+        sending, signed_unit = Circuit.trace([control], sent), sign * reading_unit
+
+        def encode(model: ICGRNN, states: Tensor, controls: Tensor) -> Tensor:
+            controls = sending.run([controls.unsqueeze(-1)])[-1].squeeze(-1)
+            states = (states - reading_origin) / signed_unit
+            return model.encoder(states, controls, kernel, edges, context)
+
+        return (
             Circuit.trace([control], message),
             Circuit.trace([state, drive], updated),
             Circuit.trace([state], reading.mirror(unit) if concave else reading),
-            self.encoder(states / reading_unit, controls, kernel, edges, context),
-            self.curvature,
-        )
+        ), encode
 
     def _dense_graphs(
         self, layout: Layout, sensors: Tensor, actuators: Tensor, *codes: Tensor

@@ -36,17 +36,20 @@ class Learned(Model):
 
     def _checked(
         self, layout: Layout | None, past: History, disturbances: Any, dtype: torch.dtype | None
-    ) -> tuple[Layout, torch.dtype, list[Tensor]]:
-        """The layout, the dtype to compute in, and both kinds of positions in the model's units."""
+    ) -> tuple[Layout, torch.dtype]:
+        """The layout, and the dtype to compute in."""
         if layout is None:
             raise TypeError("layout must be a Layout, not None: this model reads positions")
         check_history(layout, past)
         check_devices({"the layout": layout.sensors, "the model": self.scales.region})
         self._check_window(past)
         self._forecast(past, disturbances)
-        dtype = dtype or common_dtype(*(layout.tensors() | past.tensors()).values())
+        return layout, dtype or common_dtype(*(layout.tensors() | past.tensors()).values())
+
+    def _positions(self, layout: Layout, dtype: torch.dtype) -> list[Tensor]:
+        """Both kinds of positions, in the model's units."""
         named = layout.tensors().items()
-        return layout, dtype, [self.scales.positions(name, part.to(dtype)) for name, part in named]
+        return [self.scales.positions(name, part.to(dtype)) for name, part in named]
 
     def _masked(self, readings: Signal, layout: Layout, dtype: torch.dtype) -> Signal:
         mask = layout.sensor_mask

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convexgraph.compiled import interpreter, jacobians
-from convexgraph.compiled.interpreter import (
-    SHIFT,
-)
+from convexgraph.compiled import interpreter
+from convexgraph.compiled.interpreter import HELD, SHIFT, TANGENTS, VALUES
+from convexgraph.compiled.jacobians import BLOCK, fill_jacobians
 from convexgraph.nn.rollout import Rollout
 from convexgraph.nn.tape_writer import Writer, folded_program
-from convexgraph.threads import by_rows
+from convexgraph.threads import in_threads
 
 # Past this many multiplications in each operation, torch's overhead is nothing beside its threads.
 _LARGE_PRODUCTS = 4e6
@@ -72,16 +71,15 @@ class Tape:
             tangents: give their changes, at these sides of all units, for the change `controls`.
         """
         series, shape = self._series(controls, self._m)
-        mode = (
-            interpreter.TANGENTS
-            if tangents
-            else interpreter.VALUES
-            if sides is None
-            else interpreter.HELD
-        )
+        mode = TANGENTS if tangents else VALUES if sides is None else HELD
         found = [np.empty((*shape, size)) for size in (self._n, len(self.slopes) * inputs)]
-        room = np.empty((1, self._slots))
-        interpreter.forward(self._tape, mode, series, self._units(sides, shape), *found, room, 0)
+        arrays = (series, self._units(sides, shape), *found)
+
+        def forward(rows: slice) -> None:
+            own, room = (array[rows] for array in arrays), np.empty((1, self._slots))
+            interpreter.forward(self._tape, mode, *own, room, rows.start)
+
+        in_threads(forward, shape[0], shape[1] * self._slots)
         return _flat(found[0]), _flat(found[1])
 
     def pull(
@@ -90,9 +88,13 @@ class Tape:
         """The cotangents of the controls and, if wanted, of the units' outputs."""
         series, shape = self._series(readings, self._n)
         found = [np.empty((*shape, size)) for size in (self._m, len(self.slopes) * outputs)]
-        given = (self._units(sides, shape), series, self._units(inputs, shape))
-        room = np.empty((2, self._slots))
-        interpreter.backward(self._tape, *given, *found, room, 0, room[:0], self._tape[1], False)
+        arrays = (self._units(sides, shape), series, self._units(inputs, shape), *found)
+
+        def backward(rows: slice) -> None:
+            own, room = (array[rows] for array in arrays), np.empty((2, self._slots))
+            interpreter.backward(self._tape, *own, room, rows.start, room[:0], self._tape[1], False)
+
+        in_threads(backward, shape[0], shape[1] * self._slots)
         return _flat(found[0]), _flat(found[1])
 
     def unit_rows(self, sides: Tensor, chosen: Tensor) -> Tensor:
@@ -109,11 +111,12 @@ class Tape:
         """∂readings/∂controls, from `sides` `(batch, steps, units)`, the same in each if `steady`."""
         (batch, steps), units = sides.shape[:2], len(self.slopes)
         self._check(batch, steps)
-        rows, given = torch.arange(batch), sides[:, : 1 if steady else steps]
-        found = sides.new_empty(batch, steps, self._n, steps, self._m)
-        fill = partial(jacobians.fill_jacobians, self._tape, self._program)
-        work = given.shape[1] * steps * self._m * units // 8
-        return by_rows(fill, [given, rows], [found], work)[0].view(batch, steps * self._n, -1)
+        given = _array(sides[:, : 1 if steady else steps])
+        found, blocks = np.zeros((batch, steps, self._n, steps, self._m)), -(-self._m // BLOCK)
+        work = (1 + given.shape[1]) * steps * units * BLOCK // 3
+        fill = partial(fill_jacobians, self._tape, self._program, given, found)
+        in_threads(lambda part: fill(part.start, part.stop), batch * blocks, work)
+        return torch.from_numpy(found).view(batch, steps * self._n, steps * self._m)
 
     @cached_property
     def _program(self) -> Any:
@@ -135,13 +138,15 @@ class Tape:
         (series, shape), units = self._series(controls, self._m), len(self.slopes)
         seeds = (_array(readings).reshape(*shape, self._n), self._units(inputs, shape))
         found = tuple(np.empty((*shape, size)) for size in (units, self._n, units))
-        on_data, mode = (
-            np.zeros(len(self.data)),
-            interpreter.TANGENTS if tangents else interpreter.HELD,
-        )
-        sided = self._units(sides, shape)
-        interpreter.both_ways(self._tape, mode, series, sided, seeds, found, on_data)
-        return torch.from_numpy(on_data), *map(_flat, found)
+        mode, sided = TANGENTS if tangents else HELD, self._units(sides, shape)
+
+        def both_ways(rows: slice) -> Any:
+            on_data, ends = np.zeros(len(self.data)), (rows.start, rows.stop)
+            interpreter.both_ways(self._tape, mode, series, sided, seeds, found, on_data, *ends)
+            return on_data
+
+        parts = in_threads(both_ways, shape[0], 4 * shape[1] * self._slots)
+        return torch.from_numpy(sum(parts[1:], parts[0])), *map(_flat, found)
 
     def _series(self, flat: Tensor, size: int) -> tuple[Any, tuple[int, int]]:
         """`flat` as `(batch, steps, size)`. The kernels check nothing, so its shape must fit."""

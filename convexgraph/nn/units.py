@@ -4,15 +4,17 @@ Everything here has one batch axis. Controls are `(batch, steps · m)`, readings
 `(batch, steps · n)`, and anything about units `(batch, units)`.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from convexgraph.nn.circuit import PerLayer, accumulate
-from convexgraph.nn.operators import smooth_derivatives
+from convexgraph.nn.operators import Passing, smooth_derivatives
 from convexgraph.nn.rollout import Rollout, from_nodes
 
 if TYPE_CHECKING:
@@ -51,9 +53,19 @@ class Units:
     @cached_property
     def smooth(self) -> Tensor:
         """Which units have no kink, `(units,)`."""
-        flags = torch.tensor([operator.smooth for *_, operator in self._layers], dtype=torch.bool)
-        step = flags.repeat_interleave(torch.tensor(self._sizes, dtype=torch.long))
-        return step.repeat(self.steps).to(self.rollout.initial.device)
+        return self._by_layer([operator.smooth for *_, operator in self._layers])
+
+    @cached_property
+    def at_actuators(self) -> Tensor | None:
+        """Which units are smooth and come before any message is passed, or None if none is."""
+        operations = self.rollout.drive.operations
+        first = min((s for s, op, _ in operations if isinstance(op, Passing)), default=math.inf)
+        flags = [stage == 0 and slot < first and op.smooth for stage, slot, *_, op in self._layers]
+        return self._by_layer(flags) if any(flags) else None
+
+    def _by_layer(self, flags: list[bool]) -> Tensor:
+        step = np.repeat(np.array(flags, dtype=bool), self._sizes)
+        return torch.from_numpy(np.tile(step, self.steps)).to(self.rollout.initial.device)
 
     @cached_property
     def linear(self) -> "Units":

@@ -19,13 +19,15 @@ from convexgraph.problems.products import ProductProblem
 from convexgraph.solvers.convexify import solve_convexified
 from convexgraph.solvers.corrections import correct, shifted
 from convexgraph.solvers.forecast import Forecast
-from convexgraph.solvers.linearise import rough_slopes
+from convexgraph.solvers.linearise import first_slopes, rough_slopes
 from convexgraph.solvers.search import Search
 from convexgraph.solvers.solution import Solution, Status
 from convexgraph.solvers.steps import take_step
 
 # A linearisation is kept while each step on it cuts the residual by this factor.
 _GOOD_PROGRESS = 1e-3
+# Rough curvature gives way to the exact one after this long, or if it is slow below this residual.
+_ROUGH_ITERATIONS, _NEAR = 25, 1e-4
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,12 @@ class Sequential:
         problem.note(point.variables, point.cost, point.values)
         # The first step is always taken, so a rough gradient will do for it.
         rough = start is None or not (point.inputs.abs() < NEAR_KINK).any()
-        linearisation = (rough_slopes if rough else slopes_at)(problem, point, piece)
+        linearisation = (first_slopes if rough else slopes_at)(problem, point, piece)
         if rough:
             optimality = estimate(problem, point, linearisation)
         else:
             optimality = assess(problem, point, piece, linearisation)
-        finished, order = [], []
+        finished, order, exact = [], [], False
         for iteration in range(1, self.max_iterations + 1):
             before = search.point
             search = self._step(problem, search, piece, linearisation, optimality, iteration == 1)
@@ -81,7 +83,9 @@ class Sequential:
             bent = problem.curved and search.point is not before
             stale = (linearisation.above != search.point.above).any(1) | bent
             if (slow & stale).any():
-                linearisation = slopes_at(problem, search.point, piece)
+                late = (optimality.residual < _NEAR) & (optimality.residual > search.residual / 10)
+                exact = exact or bool(late.any()) or iteration >= _ROUGH_ITERATIONS
+                linearisation = (slopes_at if exact else rough_slopes)(problem, search.point, piece)
         if len(finished) == 1:
             return finished[0]
         return Solution.concatenate(finished).select(torch.cat(order).argsort())
@@ -99,6 +103,10 @@ class Sequential:
         local, guess = localise(
             problem, point, piece, linearisation, optimality.gradient, lifted, caps
         )
+        if first:
+            # A warm start that lies on its bounds knows most of the active ones.
+            sides = (local.upper == 0).double() - (local.lower == 0).double()
+            guess[:, local.caps.shape[1] :] = sides * optimality.gradient.abs()
         if problem.hinges.limited:
             elastic, local = search.elastic.relax(problem, local, optimality)
             search = replace(search, elastic=elastic)

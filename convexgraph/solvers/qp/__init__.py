@@ -1,10 +1,11 @@
 """The native solver of dense local problems.
 
 Primal-dual active-set steps finish in one to five small factorisations from a fair guess, but
-they can cycle. Rows on which they do not settle go to an augmented Lagrangian method, which is
-slower and always converges. Where that takes long, an interior point method starts it afresh.
+they can cycle. A splitting method then improves the guess. Rows that still do not settle go to an
+augmented Lagrangian method, which is slower and always converges. Where that takes long, an
+interior point method starts it afresh.
 
-The first two choose at every step, so they are compiled, and always run on the CPU.
+All but the last choose at every step, so they are compiled, and always run on the CPU.
 """
 
 from dataclasses import fields, replace
