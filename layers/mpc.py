@@ -48,7 +48,7 @@ class MPCLayer(nn.Module):
 
         minimise cost(x, u)   subject to   x = model(layout, past, u)  and the hard limits
 
-    The solve always runs in float64. The layer keeps no state between calls. Limits are numbers or
+    The solve always runs in float64. No call depends on an earlier one. Limits are numbers or
     tensors that broadcast to `(..., horizon, nodes)`, and an infinite entry is no limit.
 
     Args:

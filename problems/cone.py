@@ -94,7 +94,7 @@ def check_entries(rows: int, size: int) -> None:
     if size * rows > MAX_ENTRIES:
         raise ValueError(
             f"a cone problem of {rows} rows and {size} variables has {size * rows:,} entries, and "
-            f'the limit is {MAX_ENTRIES:,}: use solver="newton" and gradient="kkt"'
+            f'the limit is {MAX_ENTRIES:,}: use solver="newton"'
         )
 
 

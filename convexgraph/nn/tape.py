@@ -108,7 +108,7 @@ class Tape:
         return torch.from_numpy(rows).flatten(2)
 
     def jacobian(self, sides: Tensor, *, steady: bool) -> Tensor:
-        """∂readings/∂controls, from `sides` `(batch, steps, units)`, the same in each if `steady`."""
+        """∂readings/∂controls, from `sides` `(batch, steps, units)`, constant if `steady`."""
         (batch, steps), units = sides.shape[:2], len(self.slopes)
         self._check(batch, steps)
         given = _array(sides[:, : 1 if steady else steps])
