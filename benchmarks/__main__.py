@@ -17,6 +17,7 @@ from benchmarks import (
     layers,
     prediction,
     qp,
+    scale,
     shortcuts,
 )
 from benchmarks.speed import command as speed
@@ -24,6 +25,7 @@ from benchmarks.speed import command as speed
 SECTIONS = {
     "prediction": prediction.report,
     "speed": speed.report,
+    "scale": scale.report,
     "certified": certified.report,
     "exactness": exactness.report,
     "census": census.report,

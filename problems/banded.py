@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
-import scipy.signal
 import torch
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from torch import Tensor
@@ -35,7 +34,8 @@ class Banded:
         links = pattern[self._order][:, self._order].tocoo()
         self._width = int(abs(links.row - links.col).max(initial=0)) + 1
         echoes = piece.push(impulse, inputs=False)[0].view(self._steps, -1).square().sum(1)
-        self._decay = (echoes / echoes.max()).nan_to_num(0.0).numpy(force=True)
+        times = torch.arange(self._steps, device=echoes.device)
+        self._decay = (echoes / echoes.max()).nan_to_num(0.0)[times - times.unsqueeze(1)].triu()
 
     def inverse(
         self, weights: Tensor, coupled: Tensor, springs: Tensor
@@ -46,8 +46,7 @@ class Banded:
             coupled: an estimate of the diagonal without the springs.
         """
         steps, order, response = self._steps, self._order, self._response
-        backwards = weights.view(steps, -1).numpy(force=True)[::-1]
-        felt = scipy.signal.lfilter(self._decay, 1, backwards, axis=0)[::-1].copy()
+        felt = (self._decay @ weights.view(steps, -1)).numpy(force=True)
         bands = np.zeros((steps, len(order), self._width))
         add_grams(bands, felt, response.indptr, response.indices, response.data)
         own = bands[:, :, 0] * (1 + 1e-9)

@@ -11,10 +11,12 @@
 | DENSE | target += source · operand' | source's columns | where the operand's transpose is |
 | MOVE | target = source, on another number of nodes | | |
 | MIX | target += operand · source | source's rows | |
-| SPREAD | target[t] += operand[e] · source[s] | edges | where the sources, then targets, are |
+| SPREAD | target[t, h] += operand[e, h] · source[s] | edges | where their ends are |
 | RECTIFY | target = the activation of the source | 1 if smooth | its first unit in a step |
 
-Operands are in `data`, at `operand + stride · batch row`. An empty array stands for an absent one.
+The columns are kind, target, source, rows, columns, depth, operand, stride, extra, a second stride
+and heads. An operand is in `data`, at `operand + stride · batch row`. The second stride is that of
+a DENSE operand's rows, or of the edges from one batch row to the next. An empty array is absent.
 """
 
 from typing import Any
@@ -22,7 +24,18 @@ from typing import Any
 import numpy as np
 
 from convexgraph.compiled import inner, kernel
-from convexgraph.compiled.simd import add_multiple, add_product, at, clear, copy, dot
+from convexgraph.compiled.simd import (
+    LANES,
+    add_multiple,
+    add_product,
+    add_scaled,
+    at,
+    clear,
+    copy,
+    dot,
+    load,
+    store,
+)
 
 FILL, SHIFT, SCALE, JOIN, DENSE, MOVE, MIX, SPREAD, RECTIFY = range(9)
 # How activations act: as themselves; PReLU on its given side; all by their slope at a given side.
@@ -192,7 +205,7 @@ def pass_messages(op: Any, data: Any, edges: Any, row: int, v: Any, lanes: int) 
     elif op[0] == MIX:
         add_product(y, columns, w, depth, np.int64(1), x, columns, rows, depth, columns)
     else:
-        _spread(y, at(ends, depth), w, op[6] >= 0, x, ends, depth, columns)
+        _spread(y, at(ends, depth), w, op[6] >= 0, x, ends, depth, op[10], columns, np.bool_(False))
 
 
 @inner
@@ -207,7 +220,7 @@ def pull_line(tape: Any, line: int, row: int, g: Any, sides: Any, passing: bool)
         for i in range(rows):
             add_multiple(at(x, i * columns), 1.0, at(y, i * depth), columns)
     elif kind == DENSE:
-        add_product(x, depth, y, columns, one, w, depth, rows, columns, depth)
+        add_product(x, depth, y, columns, one, w, op[9], rows, columns, depth)
     elif kind == RECTIFY:
         a, side = at(tape[3], extra), at(sides, extra)
         for i in range(rows * columns):
@@ -216,7 +229,44 @@ def pull_line(tape: Any, line: int, row: int, g: Any, sides: Any, passing: bool)
         add_product(x, columns, w, one, depth, y, columns, depth, rows, columns)
     elif kind == SPREAD and passing:
         ends = at(tape[2], extra + row * op[9])
-        _spread(x, ends, w, given, y, at(ends, depth), depth, columns)
+        _spread(y, at(ends, depth), w, given, x, ends, depth, op[10], columns, np.bool_(True))
+
+
+@inner
+def _spread(
+    y: Any,
+    targets: Any,
+    w: Any,
+    given: bool,
+    x: Any,
+    sources: Any,
+    count: int,
+    heads: int,
+    columns: int,
+    back: bool,
+) -> None:
+    """Send x along the edges to y, or y `back` to x. One vector to an edge has loops of its own."""
+    if given and heads == 1 and columns == LANES:
+        into, ends, out_of, starts = (x, sources, y, targets) if back else (y, targets, x, sources)
+        for e in range(count):
+            total = at(into, ends[e] * LANES)
+            store(total, add_scaled(load(total), w[e], load(at(out_of, starts[e] * LANES))))
+    elif given and heads == LANES and columns == 1:
+        for e in range(count):
+            target, weights = at(y, targets[e] * LANES), at(w, e * LANES)
+            if back:
+                x[sources[e]] += dot(weights, target, LANES)
+            else:
+                store(target, add_scaled(load(target), x[sources[e]], load(weights)))
+    else:
+        for e in range(count):
+            for h in range(heads):
+                source, target = (
+                    at(x, sources[e] * columns),
+                    at(y, (targets[e] * heads + h) * columns),
+                )
+                into, out_of = (source, target) if back else (target, source)
+                add_multiple(into, w[e * heads + h] if given else 1.0, out_of, columns)
 
 
 @inner
@@ -228,7 +278,7 @@ def _add_outer(op: Any, w: Any, y: Any, x: Any, ends: Any, spare: Any) -> None:
     elif kind == SCALE:
         _add_scaled(w, x, np.bool_(True), y, rows * columns)
     elif kind == DENSE:
-        add_product(w, depth, y, np.int64(1), columns, x, depth, columns, rows, depth)
+        add_product(w, op[9], y, np.int64(1), columns, x, depth, columns, rows, depth)
     elif kind == MIX:
         for i in range(depth):
             for j in range(columns):
@@ -236,7 +286,9 @@ def _add_outer(op: Any, w: Any, y: Any, x: Any, ends: Any, spare: Any) -> None:
         add_product(w, depth, y, columns, np.int64(1), spare, depth, rows, columns, depth)
     else:
         for e in range(depth):
-            w[e] += dot(at(y, ends[depth + e] * columns), at(x, ends[e] * columns), columns)
+            for h in range(op[10]):
+                target = at(y, (ends[depth + e] * op[10] + h) * columns)
+                w[e * op[10] + h] += dot(target, at(x, ends[e] * columns), columns)
 
 
 @inner
@@ -251,19 +303,6 @@ def _rectify(y: Any, x: Any, a: Any, side: Any, size: int, mode: int, smooth: bo
     else:
         for i in range(size):
             y[i] = x[i] * (a[i] + (1 - a[i]) * side[i])
-
-
-@inner
-def _spread(
-    y: Any, targets: Any, w: Any, given: bool, x: Any, sources: Any, count: int, columns: int
-) -> None:
-    if columns == 1:
-        for e in range(count):
-            y[targets[e]] += (w[e] if given else 1.0) * x[sources[e]]
-    else:
-        for e in range(count):
-            into, out_of = at(y, targets[e] * columns), at(x, sources[e] * columns)
-            add_multiple(into, w[e] if given else 1.0, out_of, columns)
 
 
 @inner

@@ -7,7 +7,7 @@ import numpy as np
 from convexgraph.compiled import inner, kernel
 from convexgraph.compiled.active_set import pivot
 from convexgraph.compiled.augmented import augmented_lagrangian
-from convexgraph.compiled.equalities import Quadratic, quadratic
+from convexgraph.compiled.equalities import quadratic
 from convexgraph.compiled.splitting import begin_splitting, split
 
 # What is known at the start: nothing; the last local problem's multipliers; or, for the augmented
@@ -24,29 +24,31 @@ _COLD_LEVEL, _SPLIT_LEVEL, _NEAR_LEVEL = 10.0, 300.0, 1e5
 
 
 @kernel
-def solve_rows(parts: Any, stage: int, multipliers: Any, steps: Any, solved: Any) -> None:
-    """Turn the guesses `multipliers` and `steps` into solutions, and say which rows settled."""
+def solve_rows(parts: Any, stage: int, guesses: Any, steps: Any, solved: Any) -> None:
+    """Turn `guesses` of the multipliers and `steps` into solutions, and say which rows settled."""
     for b in range(len(steps)):
-        solved[b] = _solve(quadratic(parts, b), stage, multipliers[b], steps[b])
+        q, multipliers, step = quadratic(parts, b), guesses[b], steps[b]
+        crowded, informed = _survey(q.softness, multipliers)
+        informed |= len(step) <= _SMALL or not q.coupling.size
+        direct = stage == LATER or (stage == FIRST and informed and not crowded)
+        level = _NEAR_LEVEL if stage == NEAR else _COLD_LEVEL
+        solved[b] = direct and pivot(q, multipliers, step)
+        if stage <= LATER and q.coupling.size and not solved[b]:
+            state, level = begin_splitting(q, multipliers, crowded), _SPLIT_LEVEL
+            for index in range(np.int64(crowded), len(_SPLITS)):
+                if not solved[b]:
+                    split(q, state, _SPLITS[index], multipliers, step)
+                    solved[b] = pivot(q, multipliers, step)
+        solved[b] = solved[b] or augmented_lagrangian(q, multipliers, step, level)
 
 
 @inner
-def _solve(q: Quadratic, stage: int, multipliers: Any, step: Any) -> bool:
-    corners, informed = 0, len(step) <= _SMALL or not q.coupling.size
+def _survey(softness: Any, multipliers: Any) -> tuple[bool, bool]:
+    """Whether there are many corners, and whether the guess knows any active bound."""
+    corners, informed = 0, False
     for i in range(len(multipliers)):
-        if i < len(q.caps):
-            corners += q.softness[i] == 0
+        if i < len(softness):
+            corners += softness[i] == 0
         else:
             informed |= multipliers[i] != 0
-    crowded = corners > _FEW_ROWS * len(step)
-    direct = stage == LATER or (stage == FIRST and informed and not crowded)
-    if direct and pivot(q, multipliers, step):
-        return True
-    level = _NEAR_LEVEL if stage == NEAR else _COLD_LEVEL
-    if stage <= LATER and q.coupling.size:
-        state, level = begin_splitting(q, multipliers, crowded), _SPLIT_LEVEL
-        for index in range(np.int64(crowded), len(_SPLITS)):
-            split(q, state, _SPLITS[index], multipliers, step)
-            if pivot(q, multipliers, step):
-                return True
-    return augmented_lagrangian(q, multipliers, step, level)
+    return corners > _FEW_ROWS * (len(multipliers) - len(softness)), informed

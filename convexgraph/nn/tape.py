@@ -50,7 +50,7 @@ class Tape:
         self._products = writer.products / max(1, len(writer.code))
         self._batches, self._slots, self._circuits = writer.batches, writer.slots, writer.circuits
         self._tape = (
-            np.array(writer.code, dtype=np.int64).reshape(-1, 10),
+            np.array(writer.code, dtype=np.int64).reshape(-1, 11),
             self.data.detach().numpy(),
             np.concatenate([np.empty(0, np.int64), *writer.edges]),
             self.slopes.detach().numpy(),

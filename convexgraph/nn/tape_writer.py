@@ -53,23 +53,34 @@ class Writer:
         operand: tuple[int, int] = (-1, 0),
         extra: int = 0,
         stride: int = 0,
+        heads: int = 1,
     ) -> None:
-        self.code.append((kind, target, source, *shape, depth, *operand, extra, stride))
+        self.code.append((kind, target, source, *shape, depth, *operand, extra, stride, heads))
         self.products += shape[0] * shape[1] * depth * (kind in (DENSE, MIX))
 
     def circuit(self, circuit: Circuit, inputs: list[int]) -> int:
         """Write `circuit`, given the places of its inputs. Return the place of its output."""
         places, lines = list(inputs), [len(self.code)] * len(inputs)
+        # Each slot's blocks of columns. A join that only dense layers read is never put together.
+        blocks = [[(place, shape[1])] for place, shape in zip(inputs, circuit.shapes, strict=False)]
+        others = (at for _, op, at in circuit.operations if not isinstance(op, Dense | Join))
+        whole = {len(circuit.shapes) - 1}.union(*others)
         for slot, operator, sources in circuit.operations:
             shape, first = circuit.shapes[slot], places[sources[0]]
             nodes, channels = circuit.shapes[sources[0]]
-            places.append(y := self.slot(prod(shape)))
+            parts, column = [part for source in sources for part in blocks[source]], 0
+            apart = isinstance(operator, Join) and slot not in whole
+            places.append(y := self.slot(0 if apart else prod(shape)))
+            blocks.append(parts if apart else [(y, shape[1])])
             match operator:
                 case Dense(weight, bias):
                     self.add(FILL, y, 0, shape, 0, self.operand(bias, shape))
-                    plain = self.operand(weight.view(shape[1], channels), (shape[1], channels))
+                    plain, _ = self.operand(weight.view(shape[1], channels), (shape[1], channels))
                     turned, _ = self.operand(weight.detach().T, (channels, shape[1]))
-                    self.add(DENSE, y, first, shape, channels, plain, turned)
+                    for x, width in parts:
+                        operands = ((plain + column, 0), turned + column * shape[1], channels)
+                        self.add(DENSE, y, x, shape, width, *operands)
+                        column += width
                 case Blend(factors, shift):
                     self.add(FILL, y, 0, shape, 0, self.operand(shift, shape))
                     for factor, source in zip(factors, sources, strict=True):
@@ -83,13 +94,12 @@ class Writer:
                 case Spread(topology, weight):
                     self.add(FILL, y, 0, shape)
                     operand = self.operand(weight, (topology.count,))
-                    self.add(
-                        SPREAD, y, first, shape, topology.count, operand, *self._ends(topology)
-                    )
-                case Join(widths):
-                    for width, source in zip(widths, sources, strict=True):
-                        self.add(JOIN, y, places[source], (nodes, width), shape[1])
-                        y += width
+                    count = topology.count // topology.heads
+                    self.add(SPREAD, y, first, shape, count, operand, *self._ends(topology))
+                case Join() if not apart:
+                    for x, width in parts:
+                        self.add(JOIN, y + column, x, (nodes, width), shape[1])
+                        column += width
                 case Rectify(slope, smooth):
                     self.slopes.append(slope.expand(shape).reshape(-1))
                     self.add(RECTIFY, y, first, shape, smooth, extra=self._units)
@@ -98,17 +108,19 @@ class Writer:
         self.circuits.append((circuit, places, lines))
         return places[-1]
 
-    def _ends(self, topology: Topology) -> tuple[int, int]:
+    def _ends(self, topology: Topology) -> tuple[int, int, int]:
         def make() -> np.ndarray:
             ends = torch.stack(torch.broadcast_tensors(topology.sources, topology.targets), -2)
             counts = torch.tensor([[topology.n_sources], [topology.n_targets]], device=ends.device)
             if ((ends < 0) | (ends >= counts)).any():
                 raise IndexError("an edge names a node that its graph does not have")
-            return ends.long().numpy()
+            runs = ends[..., :: topology.heads].long().numpy().copy()
+            runs[..., 1, :] //= topology.heads
+            return runs
 
         ends, place = topology.kept("ends", make), sum(map(len, self.edges))
         self.edges.append(ends.ravel())
-        return place, self._stride(ends.shape[:-2], ends.size)
+        return place, self._stride(ends.shape[:-2], ends.size), topology.heads
 
     def _stride(self, batch: tuple[int, ...], size: int) -> int:
         if (rows := prod(batch)) == 1:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,12 +16,17 @@ _SUM, _MAX = 0, 2  # the modes of `torch.embedding_bag`
 
 @dataclass(frozen=True, eq=False)
 class Topology:
-    """Edges as indices `(..., edges)`. With batch axes, each row has a graph of its own."""
+    """Edges as indices `(..., edges)`. With batch axes, each row has a graph of its own.
+
+    Attributes:
+        heads: the edges come in runs this long, from one source to targets that follow each other.
+    """
 
     sources: Tensor
     targets: Tensor
     n_sources: int
     n_targets: int
+    heads: int = 1
     _made: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -89,7 +94,8 @@ class Topology:
             step = 1 if shared else heads
             sources = (self.sources.unsqueeze(-1) * step + head * (not shared)).flatten(-2)
             targets = (self.targets.unsqueeze(-1) * heads + head).flatten(-2)
-            return Topology(sources, targets, self.n_sources * step, self.n_targets * heads)
+            spread = Topology(sources, targets, self.n_sources * step, self.n_targets * heads)
+            return replace(spread, heads=heads if shared else 1)
 
         return self if heads == 1 else self.kept(("heads", heads, shared), make)
 
@@ -111,7 +117,7 @@ class Topology:
         sources, targets = function(self.sources, 1), function(self.targets, 1)
         if sources is self.sources:
             return self
-        return Topology(sources, targets, self.n_sources, self.n_targets)
+        return replace(self, sources=sources, targets=targets)
 
 
 def product(topology: Topology, weights: Tensor | None, x: Tensor) -> Tensor:
