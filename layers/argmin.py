@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from convexgraph.checks import Quantity, check_count, check_finite, quantity
 from convexgraph.data import History, Layout, common_dtype
+from convexgraph.layers.method import Method
 from convexgraph.layers.mpc import MPCLayer
 from convexgraph.nn import Circuit, ConvexModule, Curvature, Model, Rollout, Signal
 from convexgraph.nn.signals import curvature_of
@@ -74,7 +75,7 @@ class ArgminLayer(nn.Module):
         self.lower, self.upper = bound_pair(bounds)
         self._settings: dict[str, Any] = {"solver": solver, "gradient": gradient}
         self._settings |= {"polish": polish, "on_failure": on_failure}
-        MPCLayer(Model(), **self._settings)  # refuses bad settings now, not at the first call
+        Method.of(**self._settings)  # refuses bad settings now, not at the first call
 
     def forward(
         self,

@@ -11,34 +11,22 @@ from torch import Tensor, nn
 
 from convexgraph.checks import Quantity, check_choice, check_count, hold
 from convexgraph.data import History, Layout, common_dtype, given_tensors
-from convexgraph.layers.implicit import ADJOINTS, attach_gradients
-from convexgraph.layers.plan import (
-    Duals,
-    Plan,
-    describe_rows,
-    flat_duals,
-    row_names,
-)
+from convexgraph.layers.method import Method
+from convexgraph.layers.plan import Duals, Plan, row_names
 from convexgraph.layers.trace import Trace
 from convexgraph.problems.analysis import Analysis, analyse
 from convexgraph.problems.assembly import Predictor, assemble, curvature_of
 from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.costs import Cost
-from convexgraph.problems.declarations import check_declarations
-from convexgraph.problems.dynamics import Network
-from convexgraph.problems.errors import SolveError
 from convexgraph.problems.journal import Journal
 from convexgraph.problems.limits import ROW_LIMITS, Limits, read_limits
-from convexgraph.problems.point import Point
-from convexgraph.solvers import SOLVERS, Newton, Polished, Solution, Solver, Status, Unrolled
+from convexgraph.solvers import Newton, Solver, Status
 from convexgraph.solvers.solution import statuses
 
 if TYPE_CHECKING:
     from convexgraph.problems.export.program import Program
     from convexgraph.problems.export.readings import Lift
 
-# Rows are solved together in groups whose dense matrices have about this many entries each.
-_GROUP_ENTRIES = 2**21
 _SETTINGS = ("solver", "gradient", "polish", "trace", "on_failure")
 _LIMITS = ("lower", "upper", *ROW_LIMITS)
 
@@ -156,13 +144,9 @@ class MPCLayer(nn.Module):
         if self.trace:
             rows = torch.arange(len(problem), device=past.states.device)
             problem = replace(problem, journal=Journal(rows))
-        names, group, parts = row_names(batch), _group_size(problem, past), []
-        for first in range(0, len(problem) or 1, group):
-            some = slice(first, first + group)
-            part = problem if len(problem) <= group else problem.select(some)
-            begin = None if start is None else start[some]
-            parts.append(self._solve(part, cost, begin, names[some]))
-        status, iterations, value, residual, gap, *series = map(torch.cat, zip(*parts, strict=True))
+        method = Method(self.solver, self.gradient, self.polish, self.on_failure)
+        solved = method.solve(problem, cost, start, row_names(batch))
+        status, iterations, value, residual, gap, *series = solved
 
         given = [*given_tensors(layout, past).values(), reference]
         dtype = common_dtype(*(tensor for tensor in given if isinstance(tensor, Tensor)))
@@ -234,17 +218,8 @@ class MPCLayer(nn.Module):
     def _configure(
         self, solver: str | Solver, gradient: str, polish: bool, trace: bool, on_failure: str
     ) -> None:
-        check_choice("gradient", gradient, (*ADJOINTS, "backprop"))
-        check_choice("on_failure", on_failure, ("raise", "mask"))
-        if isinstance(solver, type) or not isinstance(solver, Solver):
-            check_choice("solver", solver, SOLVERS)
-            solver = SOLVERS[str(solver)]()
-        if gradient == "backprop" and (polish or not isinstance(solver, Unrolled)):
-            raise ValueError(
-                'gradient="backprop" goes through the steps of an approximate solver such as '
-                '"adam", with no polish: use "cone" or "kkt" for an exact solve'
-            )
-        self.solver, self.gradient, self.on_failure = solver, gradient, on_failure
+        method = Method.of(solver, gradient, polish, on_failure)
+        self.solver, self.gradient, self.on_failure = method.solver, gradient, on_failure
         self.polish, self.trace = bool(polish), bool(trace)
 
     def _settings(
@@ -279,59 +254,6 @@ class MPCLayer(nn.Module):
         controls = start.controls if isinstance(start, Plan) else start
         given = (cost, reference, limits, controls, offset, disturbances)
         return assemble(self.model, layout, past, self.horizon, *given)
-
-    def _solve(
-        self, problem: ControlProblem, cost: Cost, start: Tensor | None, names: list[str]
-    ) -> list[Tensor]:
-        solver, unrolled = Polished(self.solver) if self.polish else self.solver, None
-        if self.gradient == "backprop" and isinstance(solver, Unrolled) and len(problem):
-            unrolled, steps = solver.unroll(problem.copy(), start), solver.steps
-        with torch.inference_mode():
-            if unrolled is not None:
-                solution = Solution.approximate(problem, unrolled.detach(), steps)
-            elif len(problem):
-                solution = solver.solve(problem, start)
-            else:
-                point = Point.at(problem, problem.centre)
-                counts = point.cost.long()
-                solution = Solution(point, counts, point.cost, point.cost, counts)
-            if len(problem):
-                problem.note(solution.point.variables, solution.point.cost, solution.point.values)
-        failed = solution.status > Status.APPROXIMATE
-        if self.on_failure == "raise" and failed.any():
-            raise SolveError(describe_rows(solution, failed, names))
-        if problem.convex and problem.smooth.customs and len(problem):
-            check_declarations(problem, cost, solution.point)
-        if unrolled is None:
-            controls, states, value = attach_gradients(problem, solution, self.gradient, names)
-        else:
-            controls, states, value = _unrolled_outputs(problem.copy(), unrolled, failed)
-        scalars = [solution.status, solution.iterations, value, solution.residual, solution.gap]
-        return [*scalars, controls, states, *flat_duals(problem, solution.point)]
-
-
-def _unrolled_outputs(
-    problem: ControlProblem, controls: Tensor, failed: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    point = Point.at(problem, controls)
-    outputs = controls, point.states, point.cost
-    if failed.any() and point.cost.requires_grad:
-        raise SolveError(
-            'a row is not finite, and gradient="backprop" cannot keep it out of the others\' '
-            "gradients: leave it out of the batch"
-        )
-    return outputs
-
-
-def _group_size(problem: ControlProblem, past: History) -> int:
-    if problem.opaque:
-        # A user's function sees the whole batch in each call.
-        return max(1, len(problem))
-    if not problem.dense:
-        return 1
-    size, readings = problem.lower.shape[1], problem.steps * past.states.shape[-1]
-    units = problem.dynamics.units.count if isinstance(problem.dynamics, Network) else 0
-    return max(1, _GROUP_ENTRIES // max(size * max(size, readings, len(problem.hinges)), units))
 
 
 def _checked(cost: Any) -> Cost:

@@ -67,7 +67,7 @@ def test_a_batch_too_large_for_one_group_gives_the_same_answers(monkeypatch):
     layout, past, reference = heat_case(0, batch=(5,))
     results = []
     for entries in (2**21, 2000):
-        monkeypatch.setattr("convexgraph.layers.mpc._GROUP_ENTRIES", entries)
+        monkeypatch.setattr("convexgraph.layers.method._GROUP_ENTRIES", entries)
         plan = heat_layer()(layout, past, reference.requires_grad_())
         results.append((plan.controls, *torch.autograd.grad(plan.controls.sum(), reference)))
     torch.testing.assert_close(*results)
