@@ -12,8 +12,14 @@ from torch import Tensor, nn
 Quantity = float | Tensor
 
 
-def as_floating(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """Return `value` as a floating-point tensor; a tensor that already is one is left as it is."""
+def as_floating(
+    name: str, value: Any, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> Tensor:
+    """Return `value` as a floating-point tensor; a tensor that already is one is left as it is.
+
+    Args:
+        device: where numbers, lists and arrays go, since they have none. A tensor keeps its own.
+    """
     if isinstance(value, np.ndarray):
         value = value.copy()  # torch takes neither a reversed nor a read-only array
     try:
@@ -22,6 +28,8 @@ def as_floating(name: str, value: Any, dtype: torch.dtype | None = None) -> Tens
         raise TypeError(f"{name} must be a tensor or numbers, not {value!r:.60}") from error
     if tensor.is_complex():
         raise TypeError(f"{name} is complex: pass real numbers")
+    if device is not None and not isinstance(value, Tensor):
+        tensor = tensor.to(device)
     return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
 
 

@@ -85,10 +85,8 @@ def closed_loop(
         layout = link.layout
     limits = {"bounds": bounds, "floor": floor, "ceiling": ceiling, "budget": budget, "rate": rate}
     given = {"reference": reference, "cost": cost, "disturbances": disturbances} | limits
-    schedules = {
-        name: schedule(name, value, mpc.horizon, link.readings.device)
-        for name, value in (given | {"forecast": forecast}).items()
-    }
+    given["forecast"] = forecast
+    schedules = {name: schedule(name, value, mpc.horizon) for name, value in given.items()}
     states: list[Tensor] = []
     plans: list[Plan] = []
     seconds, offset = [], torch.zeros_like(link.readings) if correction else None

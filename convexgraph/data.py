@@ -287,7 +287,7 @@ def _pad(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _slide(series: Tensor, newest: Any) -> Tensor:
     if not isinstance(newest, Tensor):
-        newest = as_floating("the new step", newest, series.dtype).to(series.device)
+        newest = as_floating("the new step", newest, series.dtype, series.device)
     kept, batch = series[..., 1:, :], torch.broadcast_tensors(series[..., 0, :], newest)[0].shape
     kept = kept.expand(*batch[:-1], -1, -1)
     return torch.cat([kept, newest.expand(batch).unsqueeze(-2)], dim=-2)

@@ -15,7 +15,7 @@ from convexgraph.problems.limits import ROW_LIMITS, bound_pair
 Schedule = Callable[[int], Any]
 
 
-def schedule(name: str, value: Any, horizon: int, device: torch.device) -> Schedule:
+def schedule(name: str, value: Any, horizon: int) -> Schedule:
     """Read the argument `name` of an MPC layer, with time in place of the horizon's axis.
 
     The last entry of a trajectory holds beyond its end. A function is a schedule already.
@@ -27,12 +27,11 @@ def schedule(name: str, value: Any, horizon: int, device: torch.device) -> Sched
     if value is None:
         return lambda _: None
     if name == "bounds":
-        sides = [schedule("a bound", side, horizon, device) for side in bound_pair(value)]
+        sides = [schedule("a bound", side, horizon) for side in bound_pair(value)]
         return lambda step: tuple(side(step) for side in sides)
     series = quantity(name, value)
     if isinstance(series, Tensor):
         check_finite(name, series, allow_infinite=name in ("a bound", *ROW_LIMITS))
-        series = series if isinstance(value, Tensor) else series.to(device)
     return lambda step: _ahead(series, step, horizon)
 
 

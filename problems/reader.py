@@ -27,7 +27,8 @@ class Reader:
         self._batches = {"layout with history": batch}
 
     def read(self, name: str, value: Any, node: str, *, allow_infinite: bool = False) -> Tensor:
-        if isinstance(value, Tensor) and value.ndim:
+        # Costs and limits keep a list as a CPU tensor, so what is there is copied over.
+        if isinstance(value, Tensor) and value.ndim and not value.is_cpu:
             check_devices({"the history": self.like, name: value})
         tensor = torch.as_tensor(quantity(name, value), dtype=torch.float64).to(self.like.device)
         steps, nodes = (1, 1, *tensor.shape)[-2:]
@@ -62,7 +63,6 @@ class Reader:
                 f"disturbances has {columns} columns but the history has {count}: "
                 f"pass (..., {self.steps}, {count})"
             )
-        tensor = tensor if isinstance(value, Tensor) else tensor.to(self.like)
         tensor = self.read("disturbances", tensor, "disturbance")
         return tensor.expand(*tensor.shape[:-2], self.steps, count)
 

@@ -92,6 +92,23 @@ def problem(settings, device):
 
 
 @case(
+    bounds=lambda: {"bounds": (0, [9, 20, 30])},
+    weights=lambda: {"cost": cg.Tracking([1.0] * 6) + cg.Effort(1e-5, [1, 2, 3])},
+    offset=lambda: {"offset": [0.01] * 6},
+    limits=lambda: {"budget": [[25.0], [20.0]], "ceiling": np.full(6, 0.2)},
+)
+def lists_in_the_call(changes, device):
+    mpc, given = layer(cg.pretrained("heat"), device), moved(device, *heat_case(0, horizon=2))
+    return lambda: planned(mpc, *given, **changes())
+
+
+@case(controls=[[1.0, 2.0, 3.0]])
+def list_of(controls, device):
+    model, (layout, past, _) = cg.pretrained("heat").to(device), moved(device, *heat_case(0))
+    return lambda: [model(layout, past, controls)]
+
+
+@case(
     neighbours=(partial(cg.ICGRNN, sparse=True), {"neighbours": 2}),
     radius=(partial(cg.ICGRNN, sparse=True), {"radius": 0.4}),
     edges=(partial(cg.ICGRNN, sparse=True), {"edges": torch.tensor([[3, 4, 0], [0, 1, 2]])}),

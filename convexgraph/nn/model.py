@@ -83,7 +83,7 @@ class Model(nn.Module):
                 f"history has {found} disturbances but the model reads {count}: "
                 "pass History(states, controls, disturbances)"
             )
-        if isinstance(disturbances, Tensor) and disturbances.ndim:
+        if isinstance(disturbances, Tensor) and disturbances.ndim and not disturbances.is_cpu:
             check_devices({"the history": past.states, "disturbances": disturbances})
         forecast = torch.as_tensor(quantity("disturbances", disturbances), dtype=torch.float64)
         check_finite("disturbances", forecast)

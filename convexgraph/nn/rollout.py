@@ -58,7 +58,7 @@ class Rollout:
 
     def __call__(self, controls: Tensor) -> Tensor:
         """Predict readings `(..., steps, n)` from controls `(..., steps, m)`."""
-        controls = as_floating("controls", controls)
+        controls = as_floating("controls", controls, device=self.initial.device)
         check_devices({"the layout": self.initial, "controls": controls})
         check_series("controls", controls, self.n_actuators, "actuator")
         batch = broadcast_batches({"history": self.batch_shape, "controls": controls.shape[:-2]})

@@ -72,6 +72,6 @@ class Connection:
         """A copy, since a simulator may return its own state, and then change that in place."""
         name = f"the result of the plant's {method}"
         if not isinstance(result, Tensor):
-            result = as_floating(name, result, torch.float64).to(self._device)
+            result = as_floating(name, result, torch.float64, self._device)
         check_finite(name, result)
         return torch.atleast_1d(as_floating(name, result)).clone()

@@ -86,9 +86,7 @@ class Plate(ABC):
         return torch.nn.functional.pad(inner, (1, 1, 1, 1)).to(self._dtype)
 
     def _given(self, controls: Tensor) -> Tensor:
-        """A list or an array has no device of its own, so it takes the plant's."""
-        tensor = as_floating("controls", controls)
-        return tensor if isinstance(controls, Tensor) else tensor.to(self._state.device)
+        return as_floating("controls", controls, device=self._state.device)
 
     def _run(self, state: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
         check_devices({"the layout": state, "controls": controls})
