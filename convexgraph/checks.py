@@ -104,6 +104,22 @@ def check_devices(tensors: Mapping[str, Tensor]) -> None:
             )
 
 
+def check_edge_shape(name: str, edges: Tensor, otherwise: str = "") -> None:
+    """Require whole numbers of shape `(2, edges)`. `otherwise` adds to the cure."""
+    if edges.ndim != 2 or len(edges) != 2 or edges.dtype not in (torch.int64, torch.int32):
+        raise ValueError(
+            f"{name} is {edges.dtype} of shape {tuple(edges.shape)}: "
+            f"pass whole numbers (2, edges){otherwise}"
+        )
+
+
+def check_indices(cause: str, indices: Tensor, count: int) -> None:
+    """Require that all run from 0 to `count` - 1. `cause` comes before the one that does not."""
+    for index in map(int, indices.aminmax()) if indices.numel() else ():
+        if not 0 <= index < count:
+            raise ValueError(f"{cause} {index}, but those run from 0 to {count - 1}")
+
+
 def broadcast_batches(batches: Mapping[str, Sequence[int]]) -> torch.Size:
     """Broadcast the named batch shapes by torch's rules."""
     shapes = {name: tuple(shape) for name, shape in batches.items() if len(shape)}

@@ -13,7 +13,9 @@ from convexgraph.checks import (
     broadcast_batches,
     check_count,
     check_devices,
+    check_edge_shape,
     check_finite,
+    check_indices,
     check_positive,
     check_series,
 )
@@ -138,11 +140,8 @@ class Layout:
         if self.radius is not None:
             check_positive("radius", self.radius)
         if self.edges is not None:
-            edges, nodes = torch.as_tensor(self.edges), self.n_sensors + self.n_actuators
-            if edges.ndim != 2 or len(edges) != 2 or edges.dtype not in (torch.int64, torch.int32):
-                raise ValueError(f"edges has shape {tuple(edges.shape)}: pass integers (2, edges)")
-            if (outside := edges[(edges < 0) | (edges >= nodes)]).numel():
-                raise ValueError(f"edges names node {int(outside[0])}, but there are {nodes}")
+            check_edge_shape("edges", edges := torch.as_tensor(self.edges))
+            check_indices("edges names node", edges, self.n_sensors + self.n_actuators)
             object.__setattr__(self, "edges", edges)
 
 

@@ -78,6 +78,8 @@ def test_a_bad_call_names_its_cause(arguments, message):
         (lambda: cg.Adam(lr=0), "lr is 0"),
         (lambda: cg.Newton(tolerance=NAN), "tolerance is nan"),
         (lambda: cg.Layout(torch.zeros(4, 3), torch.zeros(2, 2)), r"sensors has shape \(4, 3\)"),
+        (lambda: cg.Layout([[0, 0]], [[0, 1]], edges=[[0], [2]]), "edges names node 2"),
+        (lambda: cg.Layout([[0, 0]], [[0, 1]], edges=[0, 1]), r"whole numbers \(2, edges\)"),
         (lambda: cg.History(torch.zeros(4, 6), torch.zeros(3, 3)), "4 steps of states but 3"),
         (lambda: heat_model()(*heat_case(0)[:2], torch.zeros(4, 2)), "controls has 2 actuators"),
     ],

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from convexgraph.checks import check_edge_shape, check_indices
 from convexgraph.nn.topology import Topology
 
 # Sorting edges costs more than a layer, so a graph's topology is kept while that graph lives.
@@ -17,11 +18,8 @@ def read_graph(
     source: Any, nodes: int | tuple[int, int] | None, batch: Tensor | None
 ) -> tuple[Topology, Tensor | None, Topology | None]:
     """The edges, their weights if it has any, and the nodes' graphs if it is a batch of them."""
-    weights, graphs, library = (
-        None,
-        None,
-        {c.__module__.split(".")[0] for c in type(source).__mro__},
-    )
+    library = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
+    weights = graphs = None
     if "dgl" in library:
         if not source.is_homogeneous:
             raise ValueError("the DGL graph has several types: pass dgl.to_homogeneous(graph)")
@@ -36,9 +34,8 @@ def read_graph(
         if batch is None and source.batch is not None:
             batch, graphs = source.batch, getattr(source, "num_graphs", None)
     else:
-        ends = _ends(
-            source := torch.from_numpy(source) if isinstance(source, np.ndarray) else source
-        )
+        source = torch.from_numpy(source) if isinstance(source, np.ndarray) else source
+        ends = _ends(source)
     if nodes is None:
         raise ValueError("the number of nodes is missing: isolated ones are in no edge, so pass it")
     counts = nodes if isinstance(nodes, tuple) else (int(nodes), int(nodes))
@@ -60,11 +57,7 @@ def _ends(index: Any) -> tuple[Tensor, Tensor]:
             "graph must be an edge_index, a DGLGraph, a PyG Data or Batch, or dense weights, "
             f"not {index!r:.60}"
         )
-    if index.ndim != 2 or len(index) != 2 or index.dtype not in (torch.int64, torch.int32):
-        raise ValueError(
-            f"edge_index is {index.dtype} of shape {tuple(index.shape)}: pass whole numbers "
-            "(2, edges), or for an adjacency matrix, floating-point weights"
-        )
+    check_edge_shape("edge_index", index, ", or for an adjacency matrix, floating-point weights")
     index = index.as_tensor() if hasattr(index, "as_tensor") else index
     return index[0], index[1]
 
@@ -77,9 +70,7 @@ def _same(known: Topology, ends: tuple[Tensor, Tensor], counts: tuple[int, int])
 
 def _checked(cause: str, ends: tuple[Tensor, Tensor], counts: tuple[int, int]) -> Topology:
     for nodes, count in zip(ends, counts, strict=True):
-        for node in map(int, nodes.aminmax()) if len(nodes) else ():
-            if not 0 <= node < count:
-                raise ValueError(f"{cause} {node}, but those run from 0 to {count - 1}")
+        check_indices(cause, nodes, count)
     with torch.inference_mode(False):
         sources, targets = (nodes.to(torch.int64, copy=True) for nodes in ends)
     return Topology(sources, targets, *counts)
