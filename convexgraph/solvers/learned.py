@@ -13,6 +13,7 @@ from convexgraph.problems.control import ControlProblem
 from convexgraph.problems.linearisation import Linearisation
 from convexgraph.problems.local import LocalProblem, localise
 from convexgraph.problems.point import Point
+from convexgraph.seeding import seeded
 from convexgraph.solvers.solution import Solution, refuse_hard_limits
 from convexgraph.solvers.unrolled.program import Program
 from convexgraph.solvers.unrolled.solver import QPSolver
@@ -101,9 +102,9 @@ def _program(local: LocalProblem, scale: Tensor, damping: Tensor) -> Program:
 
 @cache
 def _shipped(device: torch.device) -> QPSolver:
-    with torch.inference_mode(False):
+    # Built on the CPU, since arithmetic on the meta device spends a second on imports.
+    with torch.inference_mode(False), torch.device("cpu"), seeded(0):
         tensors, header = read_tensors(WEIGHTS / "qp.safetensors", "QPSolver")
-        with torch.device("meta"):
-            solver = QPSolver(**header["config"])
+        solver = QPSolver(**header["config"])
         solver.load_state_dict(tensors, assign=True)
         return solver.to(device).requires_grad_(False)
