@@ -239,7 +239,8 @@ def check_history(layout: Layout | None, history: History) -> torch.Size:
     if layout is not None and not isinstance(layout, Layout):
         raise TypeError(f"layout must be a Layout, not a {type(layout).__name__}")
     if not isinstance(history, History):
-        raise TypeError(f"history must be a History, not a {type(history).__name__}")
+        cure = "its history()" if hasattr(history, "history") else "History(states, controls)"
+        raise TypeError(f"history must be a History, not a {type(history).__name__}: pass {cure}")
     tensors = given_tensors(layout, history)
     check_devices(tensors)
     n, m = history.states.shape[-1], history.controls.shape[-1]

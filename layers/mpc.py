@@ -40,9 +40,9 @@ class MPCLayer(nn.Module):
     tensors that broadcast to `(..., horizon, nodes)`, and an infinite entry is no limit.
 
     Args:
-        model: an `ICGRNN`, a `LinearModel`, or any twice-differentiable torch function or module
-            from `(layout, past, controls)` to readings. If a call has a forecast, the function also
-            gets `disturbances=`, `(..., horizon, d)`.
+        model: an `ICGRNN`, a model of a log, a `LinearModel`, or any twice-differentiable torch
+            function or module from `(layout, past, controls)` to readings. If a call has a
+            forecast, the function also gets `disturbances=`, `(..., horizon, d)`.
         cost: a sum of terms. It may be left out here and passed in each call.
         horizon: the number of steps to plan.
         bounds: `(lower, upper)` on the controls, with None for no bound. By default, the range of
@@ -81,8 +81,8 @@ class MPCLayer(nn.Module):
         super().__init__()
         if not callable(model) or isinstance(model, Cost | type):
             raise TypeError(
-                "model must be an ICGRNN, a LinearModel or a function of layout, past and "
-                f"controls, not {model!r:.60}"
+                "model must be one from fit, load or pretrained, a LinearModel, or a function of "
+                f"layout, past and controls, not {model!r:.60}"
             )
         check_count("horizon", horizon)
         self._configure(solver, gradient, polish, trace, on_failure)

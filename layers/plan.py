@@ -1,6 +1,6 @@
 """What an MPC layer returns."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class Plan:
     controls: Tensor
     states: Tensor
     cost: Tensor
-    duals: Duals
+    duals: Duals = field(repr=False)
     ok: Tensor
     status: Any
     residual: Tensor
@@ -77,8 +77,8 @@ def flat_duals(problem: ControlProblem, point: Point) -> list[Tensor]:
     """The fields of `Duals`, each as `(batch, steps · nodes)`."""
     bounds, readings = problem.controls(point.bounds), torch.zeros_like(point.states)
     found = {
-        "lower": (-bounds).relu(),
-        "upper": bounds.relu(),
+        "lower": (-bounds).relu().abs(),  # relu keeps the sign of -0
+        "upper": bounds.relu().abs(),
         "floor": readings,
         "ceiling": readings.clone(),
         "budget": bounds.new_zeros(len(bounds), problem.steps),

@@ -53,6 +53,11 @@ def assemble(
         offset: what to add to the model's readings, `(..., n)`, or None.
         disturbances: their forecast, or None.
     """
+    if isinstance(layout, History):
+        raise TypeError(
+            "the first argument is the layout, and the history comes second: "
+            "with no positions, call mpc(None, past, reference)"
+        )
     opaque = not isinstance(model, Model) or any(isinstance(t, Custom) for t in cost.terms())
     _check_size(steps, layout, past, opaque=opaque)
     rollout, known = None, None

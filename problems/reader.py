@@ -24,7 +24,8 @@ class Reader:
         n, m = past.states.shape[-1], past.controls.shape[-1]
         self.counts = {"sensor": n, "actuator": m, "total": 1}
         self.masks = {node: getattr(layout, f"{node}_mask", None) for node in self.counts}
-        self._batches = {"layout with history": batch}
+        self._owner = "history" if layout is None else "layout"
+        self._batches = {"history" if layout is None else "layout with history": batch}
 
     def read(self, name: str, value: Any, node: str, *, allow_infinite: bool = False) -> Tensor:
         # Costs and limits keep a list as a CPU tensor, so what is there is copied over.
@@ -39,7 +40,7 @@ class Reader:
             )
         if nodes not in (1, self.counts[node]):
             raise ValueError(
-                f"{name} has {nodes} {node}s but layout has {self.counts[node]}: "
+                f"{name} has {nodes} {node}s but {self._owner} has {self.counts[node]}: "
                 f"pass one value for each {node}, or a single number"
             )
         if steps not in (1, self.steps):

@@ -49,6 +49,8 @@ def test_a_value_that_is_not_finite_is_named_and_the_next_call_is_unharmed(name,
         ({"past": cg.History(torch.zeros(4, 5), torch.zeros(4, 3))}, "states has 5 sensors"),
         ({"past": cg.History(torch.zeros(2, 6), torch.zeros(2, 3))}, "has 2 steps but the model"),
         ({"past": (torch.zeros(4, 6), torch.zeros(4, 3))}, "history must be a History"),
+        ({"past": cg.Log.of(torch.rand(9, 6), torch.rand(9, 3))}, r"pass its history\(\)"),
+        ({"layout": heat_case(0)[1]}, r"call mpc\(None, past, reference\)"),
         ({"layout": cg.Layout(torch.full((6, 2), 30.0), torch.zeros(3, 2))}, "was trained on"),
         (
             {"reference": torch.zeros(2, 4, 6), "bounds": (0, torch.ones(3, 1, 1))},
@@ -87,6 +89,12 @@ def test_a_bad_call_names_its_cause(arguments, message):
 def test_a_bad_setting_names_its_cause(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_with_no_layout_a_wrong_count_is_held_against_the_history():
+    mpc = cg.MPCLayer(cg.LinearModel(torch.eye(2), torch.eye(2)), cg.Tracking())
+    with pytest.raises(ValueError, match="reference has 3 sensors but history has 2"):
+        mpc(None, cg.History(torch.zeros(1, 2), torch.zeros(1, 2)), [1, 2, 3])
 
 
 def test_a_learned_weight_that_turns_negative_is_refused():
