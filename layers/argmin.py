@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from convexgraph.checks import Quantity, check_count, check_finite, quantity
+from convexgraph.checks import Quantity, broadcast_batches, check_count, check_finite, quantity
 from convexgraph.data import History, Layout, common_dtype
 from convexgraph.layers.method import Method
 from convexgraph.layers.mpc import MPCLayer
@@ -101,16 +101,21 @@ class ArgminLayer(nn.Module):
         like = next(self.network.parameters(), floats[0] if floats else torch.empty(0))
         model = _Static(self.network, self.shape, like, conditions, named)
 
+        batches = {"the conditions' batch": model.rollout.batch_shape}
+
         def flat(name: str, value: Any, shape: tuple[int, ...] = self.shape) -> Any:
-            if value is None or isinstance(value := quantity(name, value), float):
-                return value
-            check_finite(name, value, allow_infinite=name == "bounds")
-            batch = value.shape[: -len(shape)]
+            """Checked here, since the errors of `MPCLayer` would use its own names."""
+            if value is None:
+                return None
+            tensor = torch.as_tensor(quantity(name, value), dtype=torch.float64)
+            check_finite(name, tensor, allow_infinite=name.endswith("bound"))
+            batches[name] = batch = tensor.shape[: -len(shape)]
+            broadcast_batches(batches)
             try:
-                return value.expand(*batch, *shape).reshape(*batch, 1, prod(shape))
+                return tensor.expand(*batch, *shape).reshape(*batch, 1, prod(shape))
             except RuntimeError:
                 raise ValueError(
-                    f"{name} has shape {tuple(value.shape)}, which does not broadcast to {shape}"
+                    f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {shape}"
                 ) from None
 
         for name, value in (("weights", weights), ("pull", pull)):
@@ -122,7 +127,7 @@ class ArgminLayer(nn.Module):
             cost += Price(flat("price", price))
         zeros = like.new_zeros(1, 1, dtype=common_dtype(*floats or [like]))
         past = History(*(zeros.expand(1, prod(s)) for s in (model.output_shape, self.shape)))
-        box = (flat("bounds", lower), flat("bounds", upper))
+        box = (flat("the lower bound", lower), flat("the upper bound", upper))
         mpc = MPCLayer(model, cost, horizon=1, bounds=box, **self._settings)
         plan = mpc(None, past, warm_start=flat("warm_start", start))
         return Minimum(
@@ -153,7 +158,7 @@ class _Static(Model):
         self.output_shape = (*(() if plain else (y.nodes,)), *steps, y.channels // prod(steps))
         y, zero = y.regroup(y.nodes * y.channels), like.new_zeros(1, dtype=torch.float64)
         state, drive = Signal(y.nodes, 1), Signal(y.nodes, 1)
-        self._rollout = Rollout(
+        self.rollout = Rollout(
             Circuit.trace([x], y),
             Circuit.trace([state, drive], drive.plus(state, zero)),
             Circuit.trace([state], state),
@@ -163,7 +168,7 @@ class _Static(Model):
 
     @property
     def curvature(self) -> Curvature:
-        return self._rollout.curvature
+        return self.rollout.curvature
 
     def condition(
         self,
@@ -173,4 +178,4 @@ class _Static(Model):
         disturbances: Any = None,
         dtype: torch.dtype | None = None,
     ) -> Rollout:
-        return self._rollout
+        return self.rollout

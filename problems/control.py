@@ -19,9 +19,8 @@ def check_dense(user: str, size: int) -> None:
     """Refuse matrices whose side, `size`, is too large."""
     if size > MAX_DENSE:
         raise ValueError(
-            f"{user} needs dense matrices of side horizon x nodes = {size}, and the limit is "
-            f'{MAX_DENSE}: shorten the horizon, or use solver="newton" with built-in terms'
-            " and models"
+            f"{user} needs dense matrices of side {size}, and the limit is {MAX_DENSE}: "
+            'use solver="newton" with built-in terms and models, or fewer steps or nodes'
         )
 
 

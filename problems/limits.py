@@ -43,7 +43,7 @@ def check_limits(limits: dict[str, Tensor]) -> None:
         if crossed.any():
             index = first_index(crossed)
             raise ValueError(
-                f"the bounds cross{f' at index {index}' if index else ''}: no control lies between "
+                f"the bounds cross{f' at index {index}' if index else ''}: no value lies between "
                 f"lower = {lower[index].item():.6g} and upper = {upper[index].item():.6g}"
             )
     if "rate" in limits and (limits["rate"] < 0).any():

@@ -114,6 +114,21 @@ def test_a_minimum_on_a_tie_of_a_max_has_the_closed_form_gradient():
     assert target.grad.flatten().tolist() == pytest.approx([0.5, 0.5])
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"pull": float("nan")}, "^pull holds NaN"),
+        ({"weights": float("inf")}, "^weights holds infinity"),
+        ({"target": torch.ones(4, 2)}, r"conditions' batch has \(5,\), target has \(4,\)"),
+        ({"price": 100.0}, "in an ArgminLayer, pull"),
+    ],
+)
+def test_an_argmins_errors_name_its_own_arguments(arguments, message):
+    layer = cg.ArgminLayer(nn.PICNN(2, [4], 1, 3), (2,), solver=cg.Newton(max_iterations=3))
+    with pytest.raises((ValueError, cg.SolveError), match=message):
+        layer(torch.randn(5, 1, 3), **arguments)
+
+
 def test_an_argmin_follows_its_conditions_batch_and_dtype():
     layer, context = (
         cg.ArgminLayer(nn.PICNN(2, [4], 1, 3), (2,), bounds=(-1, 1)),

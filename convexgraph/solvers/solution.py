@@ -49,11 +49,12 @@ _EXPLANATIONS = {
     ),
     Status.ITERATION_LIMIT: (
         "the iterations ran out before the KKT conditions held: raise max_iterations, "
-        "give Effort more weight, or bound a control whose cost can fall for ever"
+        "give Effort (in an ArgminLayer, pull) more weight, or bound what lets the cost fall "
+        "for ever"
     ),
     Status.NUMERICAL_ERROR: (
-        "the rollout, the cost or a derivative is not finite: "
-        "check the sizes of history, reference and weights"
+        "the model's output, the cost or a derivative is not finite: "
+        "check the sizes of the inputs, targets and weights"
     ),
     Status.INFEASIBLE: (
         "no controls meet the hard limits, as a dual certificate proves: "
