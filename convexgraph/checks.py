@@ -40,6 +40,16 @@ def quantity(name: str, value: Any) -> Quantity:
     return as_floating(name, value, dtype=None if isinstance(value, Tensor) else torch.float64)
 
 
+def beside_history(name: str, value: Any, states: Tensor) -> Tensor:
+    """A `quantity` as a float64 tensor on the device of a history's `states`.
+
+    Costs and limits keep a list as a CPU tensor, so what is on the CPU is copied over.
+    """
+    if isinstance(value, Tensor) and value.ndim and not value.is_cpu:
+        check_devices({"the history": states, name: value})
+    return torch.as_tensor(quantity(name, value), dtype=torch.float64).to(states.device)
+
+
 def hold(module: nn.Module, name: str, value: Quantity | None) -> None:
     """Store `value` so that it moves with `module`, and trains with it if it is a `Parameter`."""
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):

@@ -54,7 +54,7 @@ def run_demo(sensors: int, heaters: int, steps: int, seed: int) -> Demo:
     projection = torch.randn(HORIZON, heaters, generator=generator, dtype=torch.float64)
     gradients: list[Tensor] = []
     for path in ("cone", "kkt"):
-        layer = MPCLayer(model, cost, horizon=HORIZON, bounds=_BOUNDS, gradient=path)
+        layer = mpc.using(gradient=path)
         positions = layout.actuators.clone().requires_grad_()
         plan = layer(Layout(layout.sensors, positions), past, reference[steps:])
         gradients += torch.autograd.grad((plan.controls * projection).sum(), positions)

@@ -177,9 +177,7 @@ def _checked(name: str, group: Tensor | Iterable[Tensor]) -> list[Tensor]:
         list(group) if isinstance(group, Iterable) and not isinstance(group, Tensor) else [group]
     )
     if not tensors or not all(isinstance(t, Tensor) and t.dtype == torch.float64 for t in tensors):
-        raise TypeError(
-            f"{name} must be float64, for differences to mean anything: make it with .double()"
-        )
+        raise TypeError(f"{name} must be float64 tensors, for exact differences: use .double()")
     if not all(tensor.is_leaf for tensor in tensors):
         raise ValueError(
             f"{name} is computed from other tensors: pass those, and compute it in loss"

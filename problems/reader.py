@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convexgraph.checks import broadcast_batches, check_devices, check_finite, quantity
+from convexgraph.checks import beside_history, broadcast_batches, check_finite
 from convexgraph.data import History, Layout
 
 
@@ -28,10 +28,7 @@ class Reader:
         self._batches = {"history" if layout is None else "layout with history": batch}
 
     def read(self, name: str, value: Any, node: str, *, allow_infinite: bool = False) -> Tensor:
-        # Costs and limits keep a list as a CPU tensor, so what is there is copied over.
-        if isinstance(value, Tensor) and value.ndim and not value.is_cpu:
-            check_devices({"the history": self.like, name: value})
-        tensor = torch.as_tensor(quantity(name, value), dtype=torch.float64).to(self.like.device)
+        tensor = beside_history(name, value, self.like)
         steps, nodes = (1, 1, *tensor.shape)[-2:]
         if node == "total" and nodes != 1:
             raise ValueError(
@@ -56,7 +53,7 @@ class Reader:
 
     def read_forecast(self, value: Any, count: int) -> Tensor:
         """Disturbances, `(..., steps, d)`. One column stands for `count` equal ones."""
-        tensor = torch.as_tensor(quantity("disturbances", value), dtype=torch.float64)
+        tensor = beside_history("disturbances", value, self.like)
         columns = (1, *tensor.shape)[-1]
         self.counts["disturbance"] = count = count or columns
         if columns not in (1, count):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from convexgraph.checks import check_devices
-from convexgraph.data import History, Layout, check_history, common_dtype
+from convexgraph.data import History, Layout, check_history, common_dtype, given_tensors
 from convexgraph.nn.model import Model
 from convexgraph.nn.scales import Scales
 from convexgraph.nn.signals import Signal
@@ -44,7 +44,7 @@ class Learned(Model):
         check_devices({"the layout": layout.sensors, "the model": self.scales.region})
         self._check_window(past)
         self._forecast(past, disturbances)
-        return layout, dtype or common_dtype(*(layout.tensors() | past.tensors()).values())
+        return layout, dtype or common_dtype(*given_tensors(layout, past).values())
 
     def _positions(self, layout: Layout, dtype: torch.dtype) -> list[Tensor]:
         """Both kinds of positions, in the model's units."""

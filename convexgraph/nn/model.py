@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convexgraph.checks import check_devices, check_finite, quantity
+from convexgraph.checks import beside_history, check_finite
 from convexgraph.data import History, Layout
 from convexgraph.nn.curvature import Curvature
 from convexgraph.nn.rollout import Rollout
@@ -83,11 +83,8 @@ class Model(nn.Module):
                 f"history has {found} disturbances but the model reads {count}: "
                 "pass History(states, controls, disturbances)"
             )
-        if isinstance(disturbances, Tensor) and disturbances.ndim and not disturbances.is_cpu:
-            check_devices({"the history": past.states, "disturbances": disturbances})
-        forecast = torch.as_tensor(quantity("disturbances", disturbances), dtype=torch.float64)
+        forecast = torch.atleast_2d(beside_history("disturbances", disturbances, past.states))
         check_finite("disturbances", forecast)
-        forecast = torch.atleast_2d(forecast).to(past.states.device)
         if forecast.shape[-1] not in (1, count):
             raise ValueError(
                 f"disturbances has {forecast.shape[-1]} columns but the model reads {count}: "

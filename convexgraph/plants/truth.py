@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convexgraph.data import History, Layout, check_history, common_dtype
+from convexgraph.data import History, Layout, check_history, common_dtype, given_tensors
 from convexgraph.nn import Curvature, Model, Rollout
 from convexgraph.nn.linear import linear_rollout
 from convexgraph.plants.heat import Heat
@@ -45,7 +45,7 @@ class _Modes(Model):
         ages = torch.arange(past.steps - 1, -1, -1, device=decay.device).unsqueeze(1)
         state = (past.controls.double() @ heat.mT * decay**ages).sum(-2).unsqueeze(-1)
         _check_replay(layout, past, (read @ state).squeeze(-1))
-        dtype = dtype or common_dtype(*(layout.tensors() | past.tensors()).values())
+        dtype = dtype or common_dtype(*given_tensors(layout, past).values())
         return linear_rollout(*(part.to(dtype) for part in (decay.diag(), heat, state, read)))
 
 
