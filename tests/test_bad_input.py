@@ -117,5 +117,7 @@ def test_problems_past_a_size_limit_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="at most 4000"):
         heat_model().condition(huge, cg.History.rest(huge))
     monkeypatch.setattr("convexgraph.problems.cone.MAX_ENTRIES", 100)
-    with pytest.raises(ValueError, match='use solver="newton" and gradient="kkt"'):
+    with pytest.raises(
+        ValueError, match=r'288 entries, and the limit is 100: use solver="newton"$'
+    ):
         layer(solver="cone")(*heat_case(0))
