@@ -44,6 +44,7 @@ nav:
   - Start: index.md
   - Manual:
       - mpc.md
+      - checks.md
       - control.md
       - design.md
       - logs.md
