@@ -53,6 +53,7 @@ SPELLINGS = {
     "title": "Rig 2, T and Q\n\nT,limit\n" + CLEAN,
     "case and units": table(header="TIME (s),t [°C],q (W)"),
     "row of units": table(header="Time,T,Q\ns,°C,W"),
+    "row of dashes": table(header="Time,T,Q\n,-,-"),
     "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "newest first": "\n".join([CLEAN.split()[0], *CLEAN.split()[:0:-1]]),

@@ -109,6 +109,6 @@ def _is_number(cells: list[str]) -> bool:
 
 
 def _holds_units(cells: list[str]) -> bool:
-    """Whether a row under the header has words such as "°C" and "%", and no value."""
+    """Whether a row under the header has no value, but at most words such as "°C" and "%"."""
     words = [cell for cell in cells if cell.strip().lower() not in MISSING]
-    return bool(words) and not any(_is_number([w]) or w.strip()[0].isdigit() for w in words)
+    return not any(_is_number([w]) or w.strip()[0].isdigit() for w in words)
