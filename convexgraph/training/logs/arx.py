@@ -9,9 +9,9 @@ from convexgraph.data import History
 from convexgraph.logs import Log
 from convexgraph.nn.logged import ARX
 from convexgraph.training.logs.windows import (
+    last_quarter,
     past_and_future,
     relative,
-    split,
     window_starts,
     windows,
 )
@@ -82,9 +82,7 @@ def best_arx(
         The model; and the error of the one that had not seen the last part, and that part.
     """
     span = window + horizon
-    starts = window_starts(log, span)
-    cut = int(starts[3 * len(starts) // 4]) + window
-    earlier, later = split(log, 1 - cut / len(log), window)
+    earlier, later = last_quarter(log, window, horizon)
     scored = past_and_future(windows(later, span, _SCORED_WINDOWS), log.schema, horizon)
     longest = max(1, min(window, _MOST_REGRESSORS // len(log.schema.names)))
     orders = {min(longest, round(1.15**power)) for power in range(60)}

@@ -24,8 +24,9 @@ def findings(log: Log, ranges: Tensor) -> list[str]:
             outcome += f", and plans {'keep it there' if column < n + m else 'ignore it'}"
         notes.append(f"{name!r} is always {low:g} in the training data, so {outcome}.")
     if not any(column < n + m for column in moving) or (ranges[0, :n] == ranges[1, :n]).all():
+        facts = ", ".join(note.partition(" in the training data")[0] for note in notes)
         raise ValueError(
-            f"there is nothing to learn: {' '.join(notes)} Record the plant under varying controls"
+            f"there is nothing to learn: {facts}. Record the plant under varying controls"
         )
     spreads, axes = np.linalg.eigh(np.atleast_2d(np.corrcoef(log.values[:, moving].numpy().T)))
     unseen = axes[:, spreads < _LEAST_VARIANCE]

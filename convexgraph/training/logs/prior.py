@@ -61,8 +61,12 @@ class Prior:
         return {name: self.means[name] + self.widths[name] * part for name, part in parts.items()}
 
 
-def prior(log: Log, span: int, positions: Layout | None) -> Prior:
-    """The prior for this log's pace and noise. Its runs have at least `span` steps."""
+def prior(log: Log, span: int, positions: Layout | None, wary: bool) -> Prior:
+    """The prior for this log's pace and noise. Its runs have at least `span` steps.
+
+    Args:
+        wary: expect unmeasured loads that are large beside the sensors' noise.
+    """
     (n, m, d), number = log.schema.sizes, log.values.new_tensor
     near, reach = number(-math.log(max(n - 1, 1))).expand(n, n), log.values.new_ones(n, m + d)
     if positions is not None:
@@ -83,8 +87,8 @@ def prior(log: Log, span: int, positions: Layout | None) -> Prior:
         "rates": (by_channel(4, 1) * _pace(log, min(span - 1, _PACE_STEPS)).repeat(2)).logit(),
         "edges": blocks([[0, 3], [-2, 0]]).where(same_node, across),
         # The filter takes the logs of variances, in units of the sensors' noise.
-        "spread": 2 * (0.1 / noise).log(),
-        "drift": 2 * (by_channel(2e-4, 1e-3, 5e-3) / noise).log(),
+        "spread": 2 * (0.1 / noise).log() if wary else by_channel(3, 4, 1),
+        "drift": 2 * (by_channel(2e-4, 1e-3, 5e-3) / noise).log() if wary else number(-4.0),
     }
     widths = {
         "rates": number(1.5),
@@ -93,8 +97,8 @@ def prior(log: Log, span: int, positions: Layout | None) -> Prior:
         "bias": by_channel(0.3, 2),
         "gains": number(1.0),
         "start": number(0.5),
-        "spread": number(1.0),
-        "drift": number(1.0),
+        "spread": number(1.0 if wary else 2.0),
+        "drift": number(1.0 if wary else 2.0),
         "state_bends": number(_BENDS),
         "control_bends": number(_BENDS),
     }

@@ -42,6 +42,12 @@ def split(log: Log, share: float, window: int) -> tuple[Log, Log]:
     return log.part(before), log.part([(max(a, cut - window), b) for a, b in log.runs if b > cut])
 
 
+def last_quarter(log: Log, window: int, horizon: int) -> tuple[Log, Log]:
+    """`split`, so that the second part holds a quarter of the predictions."""
+    starts = window_starts(log, window + horizon)
+    return split(log, 1 - (int(starts[3 * len(starts) // 4]) + window) / len(log), window)
+
+
 def relative(errors: Tensor, ranges: Tensor) -> float:
     """The RMS of errors `(..., n)`, as shares of the sensors' ranges. NaN becomes infinity."""
     width = (ranges[1] - ranges[0])[: errors.shape[-1]]
