@@ -1,6 +1,6 @@
 """How a layer solves an assembled problem, and gives the answer its gradients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -70,7 +70,7 @@ class Method:
             if unrolled is not None:
                 solution = Solution.approximate(problem, unrolled.detach(), steps)
             elif len(problem):
-                solution = solver.solve(problem, start)
+                problem, solution = _solve_rescaling(solver, problem, start)
             else:
                 point = Point.at(problem, problem.centre)
                 counts = point.cost.long()
@@ -88,6 +88,29 @@ class Method:
             controls, states, value = _unrolled_outputs(problem.copy(), unrolled, failed)
         scalars = [solution.status, solution.iterations, value, solution.residual, solution.gap]
         return [*scalars, controls, states, *flat_duals(problem, solution.point)]
+
+
+def _solve_rescaling(
+    solver: Solver, problem: ControlProblem, start: Tensor | None
+) -> tuple[ControlProblem, Solution]:
+    """Solve, and try a row again if steps that were far too short may have stopped it.
+
+    A control with no bound takes its scale from the history, which may hold mere rounding. The
+    second try has the scale 1, as after a history at rest.
+    """
+    solution = solver.solve(problem, start)
+    stuck = solution.status == Status.ITERATION_LIMIT
+    stuck |= solution.status == Status.NO_FEASIBLE_POINT
+    if not stuck.any():
+        return problem, solution
+    small = stuck.unsqueeze(1) & (problem.scale < 1) & (problem.upper - problem.lower).isinf()
+    if not len(rows := small.any(1).nonzero().squeeze(1)):
+        return problem, solution
+    with torch.inference_mode(False):
+        wider = replace(problem, scale=problem.scale.masked_fill(small.clone(), 1.0))
+    again = solver.solve(wider.select(rows), None if start is None else start[rows])
+    again = replace(again, iterations=again.iterations + solution.iterations[rows])
+    return wider, solution.overwritten(rows, again)
 
 
 def _unrolled_outputs(

@@ -54,8 +54,11 @@ def proves_infeasible(problem: ControlProblem, point: Point, optimality: Optimal
     on_states, direct = hinges.pull(multipliers)
     gradient = problem.pad(piece.pull(on_states + torch.zeros_like(states))) + direct
     bound = (multipliers * hinges.values(states, point.variables)).sum(1)
+    # What counts as rounding follows the limits' own terms: the cost's may be far larger.
+    on_states, direct = hinges.pull(multipliers, power=1)
+    sizes = problem.pad(piece.pull(on_states + torch.zeros_like(states))).abs() + direct
     flat = torch.zeros_like(gradient)
-    bound = bound + _least_change(problem, point, gradient, flat, optimality.forces)
+    bound = bound + _least_change(problem, point, gradient, flat, sizes * problem.scale)
     return bound > FEASIBLE * (multipliers * optimality.sizes).sum(1)
 
 

@@ -248,3 +248,21 @@ def test_the_stock_iteration_cap_is_noticed_at_full_size(monkeypatch):
     assert (plan.duals.lower + plan.duals.upper > 0).sum() > 200
     with pytest.raises(cg.SolveError, match="misses its own equations"):
         plan.controls.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("cost", "limits"),
+    [
+        (cg.Tracking(), {"budget": 9.0}),
+        (cg.Shortfall() + cg.Effort(1e-2), {}),
+        (cg.Effort(), {"floor": 4.0}),
+    ],
+)
+def test_a_history_of_rounding_gives_the_plan_and_gradient_of_one_at_rest(cost, limits):
+    series = torch.tensor([0, 1e-6, 1e-9, 1e-26], dtype=DOUBLE).view(4, 1, 1).requires_grad_()
+    model, solver = cg.LinearModel([[0.5]], [[1.0]]), cg.Newton(max_iterations=20)
+    mpc = cg.MPCLayer(model, cost, horizon=3, solver=solver, gradient="kkt", **limits)
+    plan = mpc(None, cg.History(series, series), 5.0)
+    plan.controls[:, 0].sum().backward()
+    torch.testing.assert_close(plan.controls, plan.controls[:1].expand(4, 3, 1), rtol=0, atol=1e-5)
+    assert series.grad.flatten().tolist() == pytest.approx([-0.5] * 4)
