@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from convexgraph.checks import check_finite
 from convexgraph.files import WEIGHTS, PathLike, read_tensors, write_tensors
@@ -11,6 +12,25 @@ from convexgraph.solvers import QPSolver
 
 PRETRAINED = ("heat", "joule", "radiating", "heat-grnn", "qp")
 _KINDS = {kind.__name__: kind for kind in (ICGRNN, LogModel, ARX, QPSolver)}
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+
+
+class _Allowance(TorchFunctionMode):
+    """Stops a constructor that asks for far more than `values` values.
+
+    The meta device would allocate nothing, but arithmetic on it imports torch's compiler.
+    """
+
+    def __init__(self, values: int) -> None:
+        super().__init__()
+        self.left = 20 * values + 100_000
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FACTORIES:
+            self.left -= torch.empty(*args, device="meta").numel()
+            if self.left < 0:
+                raise ValueError("it lists more weights than it has")
+        return func(*args, **(kwargs or {}))
 
 
 def save(model: ICGRNN | LogModel | ARX | QPSolver, path: PathLike) -> None:
@@ -34,7 +54,8 @@ def load(path: PathLike) -> Any:
         config = dict(header["config"])
         if sum(config.get(f"{part}_layers", 0) for part in ("update", "decoder")) > len(tensors):
             raise ValueError("it lists more layers than it has tensors")
-        with torch.device("meta"):
+        allowance = _Allowance(sum(tensor.numel() for tensor in tensors.values()))
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), allowance:
             model = _KINDS[header["kind"]](**config)
         model.load_state_dict(tensors, assign=True)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:

@@ -17,6 +17,12 @@ def test_the_demo_controls_the_plant_and_draws_it(run, tmp_path):
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_version_is_printed(run):
+    code, output = run("--version")
+    assert code == 0
+    assert re.fullmatch(r"convexgraph \d+\.\d+\S*\n", output)
+
+
 def test_train_is_seeded_and_replaces_nothing_unasked(run, tmp_path):
     path = tmp_path / "heat.safetensors"
     assert run("train", "--steps", "2")[0] == 0

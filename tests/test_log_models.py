@@ -6,13 +6,14 @@ import json
 import numpy as np
 import pytest
 import torch
+from scipy.signal import lfilter
 from torch.testing import assert_close
 
 import convexgraph as cg
 from convexgraph.logs import Schema
-from convexgraph.training.logs import descent
+from convexgraph.training.logs import descent, fitting, network
 from convexgraph.training.logs.arx import arx_errors, arx_models
-from convexgraph.training.logs.findings import findings
+from convexgraph.training.logs.findings import findings, smooth_controls
 from convexgraph.training.logs.windows import past_and_future, predictions, windows
 
 SMALL = {"window": 3, "horizon": 5, "progress": False}
@@ -126,6 +127,78 @@ def test_many_weights_are_fitted_without_a_jacobian_and_a_swinging_plant_gets_ar
     assert result.errors["convex"] < 0.7 * result.errors["persistence"]
 
 
+def lagged(series, *poles):
+    for pole in poles:
+        series = lfilter([1 - pole], [1, -pole], series)
+    return series
+
+
+def step_response(model, log, steps=30):
+    low, high = (end.expand(steps, -1) for end in model.control_range)
+    return model(None, log.history(), high) - model(None, log.history(), low)
+
+
+def under_a_sine(sign, seed=0):
+    """A plant with more lags than the network has, and a coarse sensor."""
+    controls = np.sin(np.arange(300) / 10)
+    states = lagged(sign * controls, 0.95, 0.8, 0.7)
+    states += np.random.default_rng(seed).normal(0, 0.005, 300)
+    return cg.Log.of(states[100:].round(2), controls[100:])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_single_sine_gives_a_response_of_the_right_sign_and_a_note(sign, run, tmp_path):
+    result = cg.fit(log := under_a_sine(sign), window=4, horizon=10, progress=False)
+    for model in (result.model, result.models["convex"], result.models["concave"]):
+        assert (sign * step_response(model, log)).min() > 0
+    assert "'control 0' moved only smoothly" in result.notes[0]
+    cg.save(result.model, tmp_path / "model")
+    np.savetxt(
+        tmp_path / "log.csv", log.values, "%f", ",", header="sensor 0,control 0", comments=""
+    )
+    found = json.loads(run("plan", "model", "log.csv", "--reference", "-1", "--format", "json")[1])
+    assert result.notes[0] in found["notes"]
+    assert found["time_unit"] == "steps"
+    assert sign * found["controls"]["control 0"][0] < log.controls[-1] * sign
+
+
+def test_arx_is_not_chosen_for_a_response_that_a_sine_leaves_open(monkeypatch):
+    monkeypatch.setattr(fitting, "_CLEARLY_LESS", torch.inf)
+    result = cg.fit(log := under_a_sine(1), **SMALL)
+    assert fitting.is_stable(result.arx)
+    assert step_response(result.arx, log).min() < 0
+    assert result.chosen != "ARX"
+
+
+@pytest.mark.parametrize(
+    ("across", "at_first", "expected"),
+    [(0.0, 0.0, [1, 1]), (-0.3, 0.0, [1, -1]), (0.3, -0.3, [0, 0])],
+)
+def test_signs_differ_only_where_the_data_demand_it(across, at_first, expected):
+    rng = np.random.default_rng(0)
+    controls, other = rng.uniform(0, 1, (2, 30)).repeat(8, 1)
+    first = lagged(controls, 0.9, 0.6) + at_first * lagged(controls, 0.4)
+    states = np.stack([first, lagged(across * controls + other, 0.9, 0.6)], 1)
+    log = cg.Log.of(states + rng.normal(0, 0.005, states.shape), controls, other)
+    signs = network.control_signs(log, torch.stack(log.values.aminmax(dim=0)), 3, 8, None, False)
+    assert signs[:, 0].tolist() == expected
+
+
+def test_sines_and_ramps_are_smooth_but_a_single_step_is_not():
+    t = torch.arange(600.0)
+    controls = [
+        (50 * (t / 40).sin()).round(),
+        t,
+        (t / 3).sin() + t.cos(),
+        t > 9,
+        normal(600),
+        0 * t,
+    ]
+    log = cg.Log.of(normal(600), torch.stack([control.double() for control in controls], 1))
+    smooth = smooth_controls(log, torch.stack(log.values.aminmax(dim=0)), 30)
+    assert smooth == ("control 0", "control 1", "control 2")
+
+
 @pytest.mark.parametrize("name", ["convex", "ARX"])
 def test_a_saved_model_remembers_its_log(name, fitted, tmp_path):
     cg.save(model := fitted.models[name], tmp_path / "model")
@@ -189,6 +262,6 @@ def test_from_a_file_to_a_plan(run, tmp_path):
     header, *table = csv.reader(
         run(*plan, "--forecast", "ahead.csv", "--format", "csv")[1].splitlines()
     )
-    assert header == ["after", "'=I", "Fan", "predicted $T^$"]
+    assert header == ["after (units of Time)", "'=I", "Fan", "predicted $T^$"]
     assert [float(row[1]) for row in table] == pytest.approx(found["controls"]["=I"])
     assert "1140" in run(*plan, "--forecast", "Out=280")[1]

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from importlib import resources
 
 import pytest
@@ -55,6 +57,20 @@ def test_a_header_that_does_not_fit_is_named(path, changes, message):
     rewrite(path, **changes)
     with pytest.raises(ValueError, match=message):
         cg.load(path)
+
+
+@pytest.mark.parametrize("size", ["width", "window", "rank", "waves", "source_width"])
+def test_a_header_cannot_ask_for_more_memory_than_the_weights_need(path, size):
+    rewrite(path, config=curved_model(0).config | {size: 10**6})
+    with pytest.raises(ValueError, match="more weights than it has"):
+        cg.load(path)
+
+
+def test_loading_does_not_import_the_compiler():
+    code = "import sys, convexgraph as cg; cg.pretrained('heat'); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "convexgraph.storage" in modules
+    assert "torch._dynamo" not in modules
 
 
 def test_other_files_are_refused(path):

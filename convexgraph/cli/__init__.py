@@ -1,6 +1,8 @@
 """The `convexgraph` command."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -18,6 +20,21 @@ app = typer.Typer(
 )
 for command in (demo, fit, plan, design, compare, reproduce, train):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"convexgraph {metadata.version('convexgraph')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """The options that come before a command."""
 
 
 def main() -> None:

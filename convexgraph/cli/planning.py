@@ -75,7 +75,7 @@ def plan(
         if text is not None
     }
     ahead = _forecast(forecast, schema, horizon, decimal, date_format)
-    notes = [*recent.notes, *_warnings(fitted, past, aims, ahead)]
+    notes = [*recent.notes, *fitted.notes, *_warnings(fitted, past, aims, ahead)]
     print_notes(notes)
     with torch.no_grad():
         mpc = MPCLayer(fitted, cost, horizon=horizon, bounds=bounds, **limits)
@@ -149,13 +149,15 @@ def _print(result: Plan, schema: Schema, style: str, notes: list[str]) -> None:
         content = {
             "status": result.status.name,
             "after": starts,
+            "time_unit": schema.time_unit,
             "controls": dict(zip(schema.controls, result.controls.T.tolist(), strict=True)),
             "predicted": dict(zip(schema.sensors, result.states.T.tolist(), strict=True)),
             "notes": notes,
         }
         print(json.dumps(content, indent=2))
         return
-    header = ["after", *schema.controls, *(f"predicted {name}" for name in schema.sensors)]
+    header = [f"after ({schema.time_unit})", *schema.controls]
+    header += [f"predicted {name}" for name in schema.sensors]
     series = torch.cat([result.controls, result.states], dim=1).tolist()
     rows = [[start, *row] for start, row in zip(starts, series, strict=True)]
     if style == "csv":

@@ -2,7 +2,7 @@
 
 import operator
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ class Schema:
         time: the columns that hold the time, or none if the rows are evenly spaced.
         step: the time between two steps.
         max_gap: the longest time without a value that is bridged.
+        dated: whether the times were dates, so that those two are in seconds.
     """
 
     sensors: tuple[str, ...]
@@ -33,6 +34,7 @@ class Schema:
     step: float = 1.0
     max_gap: float | None = None
     controls_act: Timing = "before"
+    dated: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         for kind in (*KINDS, "time"):
@@ -41,6 +43,11 @@ class Schema:
     @property
     def names(self) -> tuple[str, ...]:
         return self.sensors + self.controls + self.disturbances
+
+    @property
+    def time_unit(self) -> str:
+        """The unit of `step`, in words."""
+        return "s" if self.dated else f"units of {self.time[0]}" if self.time else "steps"
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -89,6 +89,7 @@ def read_log(
         step = _common_step({str(rows.sheet.path): rows.times for rows in tables})
     max_gap = _GAP_STEPS * step if max_gap is None else float(max_gap)
     schema = replace(Schema(*titles), step=float(step), max_gap=max_gap, controls_act=controls_act)
+    schema = replace(schema, dated=tables[0].dated)
     grids = [resample(rows, schema, max_gap) for rows in tables]
     times, values = zip(*(run for grid in grids for run in grid.runs), strict=True)
     notes = [note for grid in grids for note in grid.notes]

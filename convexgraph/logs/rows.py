@@ -22,12 +22,14 @@ class Rows:
         lines: each one's line in the file.
         times: None if the file has none.
         values: `(rows, columns)`, with NaN for an empty cell.
+        dated: whether the times are seconds, from dates.
     """
 
     sheet: Sheet
     lines: np.ndarray
     times: np.ndarray | None
     values: np.ndarray
+    dated: bool = False
 
 
 def read_rows(
@@ -97,7 +99,8 @@ def read_rows(
                 "delete one of the rows, or save the times with more digits"
             )
     order = order[np.append(True, changes > 0)]
-    return Rows(sheet, lines[order], times[order] - (times.min() if dated else 0), values[order])
+    times = times[order] - (times.min() if dated else 0)
+    return Rows(sheet, lines[order], times, values[order], dated)
 
 
 def _is_number(cells: list[str]) -> bool:

@@ -1,6 +1,6 @@
 """The models that `fit` makes of a log. They remember its columns, its step and its ranges."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -23,21 +23,34 @@ class Logged(Model):
     Attributes:
         schema: the log's column names and step.
         ranges: the least and the greatest training value of each column, `(2, n + m + d)`.
+        smooth_controls: those that moved too smoothly in training to show their response.
     """
 
     schema: Schema
     ranges: Tensor
+    smooth_controls: tuple[str, ...]
 
     @property
     def config(self) -> dict[str, Any]:
         """The arguments that rebuild this model's structure."""
-        return {"schema": asdict(self.schema), "window": self.window}
+        schema, smooth = asdict(self.schema), self.smooth_controls
+        return {"schema": schema, "window": self.window, "smooth_controls": smooth}
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know of its training data before trusting a plan."""
+        return [
+            f"{name!r} moved only smoothly in training, as a sine or a ramp does, so the response "
+            "to it is partly a guess, whatever the held-out error: record some steps of it."
+            for name in self.smooth_controls
+        ]
 
     @property
     def control_range(self) -> Tensor:
         return self.ranges.split_with_sizes(self.schema.sizes, dim=1)[1]
 
-    def _remember(self, schema: Schema | Mapping[str, Any]) -> None:
+    def _remember(self, schema: Schema | Mapping[str, Any], smooth: Sequence[str]) -> None:
+        self.smooth_controls = tuple(smooth)
         self.schema = schema if isinstance(schema, Schema) else Schema(**schema)
         ends = torch.tensor([[-1.0], [1.0]], dtype=torch.float64)
         self.register_buffer("ranges", ends.repeat(1, len(self.schema.names)))
@@ -46,11 +59,13 @@ class Logged(Model):
 class ARX(Logged, LinearModel):
     """A `LinearModel` from least squares on a log's one-step errors."""
 
-    def __init__(self, schema: Schema | Mapping[str, Any], window: int) -> None:
+    def __init__(
+        self, schema: Schema | Mapping[str, Any], window: int, smooth_controls: Sequence[str] = ()
+    ) -> None:
         n, m, d = (schema if isinstance(schema, Schema) else Schema(**schema)).sizes
         a, b, e = (torch.zeros(n, window * size, dtype=torch.float64) for size in (n, m, d))
         super().__init__(a, b, e if d else None, intercept=a.new_zeros(n), window=window)
-        self._remember(schema)
+        self._remember(schema, smooth_controls)
 
 
 class LogModel(Logged):
@@ -64,11 +79,15 @@ class LogModel(Logged):
     """
 
     def __init__(
-        self, schema: Schema | Mapping[str, Any], window: int, concave: bool = False
+        self,
+        schema: Schema | Mapping[str, Any],
+        window: int,
+        concave: bool = False,
+        smooth_controls: Sequence[str] = (),
     ) -> None:
         super().__init__()
         check_count("window", window)
-        self._remember(schema)
+        self._remember(schema, smooth_controls)
         self.window, self.concave = int(window), bool(concave)
         self.n_disturbances, shapes = self.schema.sizes[2], weight_shapes(*self.schema.sizes)
         self.weights = nn.ParameterDict(

@@ -73,8 +73,9 @@ class Model(nn.Module):
                 raise ValueError("the model was built without disturbances: pass none")
             return None
         if disturbances is None:
+            what = "1 disturbance: pass its" if count == 1 else f"{count} disturbances: pass their"
             raise ValueError(
-                f"the model reads {count} disturbances: pass their forecast as disturbances=, "
+                f"the model reads {what} forecast as disturbances=, "
                 "or past.disturbances[..., -1:, :] to hold the last values"
             )
         found = 0 if past.disturbances is None else past.disturbances.shape[-1]

@@ -1,12 +1,32 @@
 """What a log cannot teach a model."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from convexgraph.logs import Log
 
 # Inputs move together if a mix of them keeps less than this share of their variance.
 _LEAST_VARIANCE = 0.005
+# A control is smooth if what its last values do not foretell adds up to less than one jump by this
+# share of its range. Four values foretell a ramp, or two sines.
+_LEAST_JUMP, _LAGS = 0.3, 4
+
+
+def smooth_controls(log: Log, ranges: Tensor, span: int) -> tuple[str, ...]:
+    """The controls that moved, but too regularly to show a response. Runs have `span` steps."""
+    lags, n, names = min(_LAGS, span - 1), len(log.schema.sensors), []
+    for column, name in enumerate(log.schema.controls, n):
+        low, high = ranges[:, column]
+        if low == high:
+            continue
+        scaled = ((log.values[:, column] - low) / (high - low)).numpy()
+        rows = np.concatenate([sliding_window_view(scaled[a:b], lags + 1) for a, b in log.runs])
+        rows -= rows.mean(0)
+        missed = rows[:, -1] - rows[:, :-1] @ np.linalg.lstsq(rows[:, :-1], rows[:, -1], None)[0]
+        if np.linalg.norm(missed) < _LEAST_JUMP:
+            names.append(name)
+    return tuple(names)
 
 
 def findings(log: Log, ranges: Tensor) -> list[str]:

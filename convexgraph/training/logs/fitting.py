@@ -1,6 +1,7 @@
 """From a log to a model, with its error on data that it has not seen."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from convexgraph.progress import progress_bar
 from convexgraph.tables import print_table
 from convexgraph.training.logs import network
 from convexgraph.training.logs.arx import best_arx, is_stable
-from convexgraph.training.logs.findings import findings
+from convexgraph.training.logs.findings import findings, smooth_controls
+from convexgraph.training.logs.signs import goes_against
 from convexgraph.training.logs.windows import (
     past_and_future,
     predictions,
@@ -116,12 +118,16 @@ def fit_log(
     ranges = torch.stack(training.values.aminmax(dim=0))
     notes = [*log.notes, *(held_out.notes if isinstance(held_out, Log) else ())]
     notes += findings(training, ranges)
+    smooth = smooth_controls(training, ranges, window + horizon)
 
     with (
         torch.inference_mode(False),
         progress_bar("fitting", network.STAGES, shown=progress) as advance,
     ):
-        ranked = network.train_networks(training, ranges, window, horizon, positions, advance)
+        task = (training, ranges, window, horizon, positions)
+        signs = network.control_signs(*task, bool(smooth))
+        advance("")
+        ranked = network.train_networks(*task, signs, advance)
     models: dict[str, Logged] = {
         "concave" if model.concave else "convex": model for model in ranked
     }
@@ -129,8 +135,13 @@ def fit_log(
     arx, arx_error, (past, future) = best_arx(training, ranges, window, horizon)
     own_error = relative(predictions(ranked[0], past, future) - future.states, ranges)
     if arx_error < _CLEARLY_LESS * own_error and is_stable(arx):
-        chosen = "ARX"
+        # Its low error says nothing of its response to a control that was never put to the test.
+        against = compress(log.schema.controls, goes_against(arx, signs, horizon))
+        chosen = "ARX" if set(smooth).isdisjoint(against) else chosen
     models = {name: models[name] for name in ("convex", "concave")} | {"ARX": arx}
+    for model in models.values():
+        model.smooth_controls = smooth
+    notes += arx.notes
 
     most = max(100, _SCORED_VALUES // ((window + horizon) * len(log.schema.names)))
     past, future = past_and_future(

@@ -19,13 +19,30 @@ from convexgraph.nn.nodes import NodeNetwork
 from convexgraph.nn.rollout import from_nodes
 from convexgraph.training.logs.descent import descend
 from convexgraph.training.logs.prior import Prior, prior
+from convexgraph.training.logs.signs import simplest_signs
 from convexgraph.training.logs.windows import last_quarter, past_and_future, window_starts
 
-STAGES = 3
+STAGES = 4
 _MOST_WINDOWS = 400
 # Windows that start this near each other share most of their errors, so they count as one.
 _ALIKE = 5
 _CARRIED, _LEAST_SHARE = 0.9, 0.01
+
+
+def control_signs(
+    log: Log, ranges: Tensor, window: int, horizon: int, positions: Layout | None, smooth: bool
+) -> Tensor:
+    """`simplest_signs`, by plain linear fits."""
+
+    def fit(signs: Tensor) -> tuple[_Task, Tensor, Tensor]:
+        belief = prior(log, window + horizon, positions, False, signs)
+        task = _Task(log, ranges, window, horizon, belief)
+        *_, theta = task.descend(task.origin, task.plain)
+        return task, theta, task.log_variances(theta) / 2
+
+    task, theta, least = fit(ranges.new_zeros(log.schema.sizes[:2]))
+    free = NodeNetwork(task.belief.weights(theta), ranges, False)
+    return simplest_signs(free, lambda signs: fit(signs)[2] - least, task.rows, smooth)
 
 
 def train_networks(
@@ -34,6 +51,7 @@ def train_networks(
     window: int,
     horizon: int,
     positions: Layout | None,
+    signs: Tensor,
     advance: Callable[[str], None],
 ) -> list[LogModel]:
     """The convex and the concave model. They have the same prior, and the likelier comes first."""
@@ -42,11 +60,12 @@ def train_networks(
         earlier = later = log  # too short to split
     trials = []
     for wary in (True,) if earlier is log else (True, False):
-        belief = prior(log, window + horizon, positions, wary)
+        belief = prior(log, window + horizon, positions, wary, signs)
         task = partial(_Task, ranges=ranges, window=window, horizon=horizon, belief=belief)
         found, whitener = task(earlier).fit(wary)
         _, concave, theta = found[0]
-        trials.append((task(later).score(theta, concave), wary, belief, found, whitener))
+        score = float(task(later).log_variances(theta, concave).sum())
+        trials.append((score, wary, belief, found, whitener))
         advance("")
     *_, belief, found, whitener = min(trials)
     whole, models = _Task(log, ranges, window, horizon, belief), []
@@ -77,6 +96,8 @@ class _Task:
         self.rows = min(len(every) / _ALIKE, 2 * len(starts))
         self.ranges, self.belief, self.half = ranges, belief, (ranges[1] - ranges[0])[:n] / 2
         self.plain = ranges.new_ones(1, horizon).diag_embed()
+        # The bends' weights come last. Without them, the network is linear.
+        self.origin = ranges.new_zeros(sum(belief.sizes[:-2]))
 
     def errors(self, theta: Tensor, whitener: Tensor, concave: bool = False) -> Tensor:
         """`(windows, steps, sensors)`, without the sensors that never changed."""
@@ -86,8 +107,8 @@ class _Task:
         missed = missed[..., moving] / self.half[moving]
         return torch.einsum("wks,slk->wls", missed, whitener)
 
-    def score(self, theta: Tensor, concave: bool) -> float:
-        return float(self.errors(theta, self.plain, concave).square().mean((0, 1)).log().sum())
+    def log_variances(self, theta: Tensor, concave: bool = False) -> Tensor:
+        return self.errors(theta, self.plain, concave).square().mean((0, 1)).log()
 
     def descend(self, theta: Tensor, whitener: Tensor, concave: bool = False) -> _Found:
         errors = partial(self.errors, whitener=whitener, concave=concave)
@@ -96,9 +117,7 @@ class _Task:
 
     def fit(self, wary: bool) -> tuple[list[_Found], Tensor]:
         """Both networks, with the likelier first, and the whitener that they were fitted under."""
-        sizes, whitener = self.belief.sizes, self.plain
-        # The bends' weights come last. Without them, the network is linear.
-        linear = self.half.new_zeros(sum(sizes[:-2]))
+        sizes, whitener, linear = self.belief.sizes, self.plain, self.origin
         if wary:
             guess = self.plain - _CARRIED * self.plain.roll(1, 1).tril(-1)
             guess[:, 0] *= (1 - _CARRIED**2) ** 0.5

@@ -17,6 +17,7 @@ from convexgraph.nn.nodes import weight_shapes
 from convexgraph.training.logs.windows import windows
 
 _PACE_STEPS = 8
+_SIGN_SHARPNESS = 20.0
 # The depth, the place and the log of the sharpness.
 _BENDS = [[0.5], [0.5], [0.5]]
 # A node's departure from the others' mean, as a share of the weight's standard deviation.
@@ -31,10 +32,12 @@ class Prior:
     Attributes:
         means: by the names of `weight_shapes`, in their shapes and their order.
         widths: the standard deviations, which broadcast to those.
+        signs: `(n, m)`. Both paths from a control to a sensor have this sign, or any if it is 0.
     """
 
     means: dict[str, Tensor]
     widths: dict[str, Tensor]
+    signs: Tensor
 
     @property
     def sizes(self) -> list[int]:
@@ -58,10 +61,14 @@ class Prior:
         within = parts["edges"].view(2, n, 2, n).diagonal(dim1=1, dim2=3)
         change = (pooled(within) - within).diag_embed(dim1=1, dim2=3)
         parts["edges"] = parts["edges"] + change.reshape(2 * n, 2 * n)
+        signs = functional.pad(self.signs, (0, parts["inputs"].shape[1] - self.signs.shape[1]))
+        signs, inputs = signs.repeat(2, 1), parts["inputs"]
+        signed = signs * functional.softplus(signs * inputs, _SIGN_SHARPNESS)
+        parts["inputs"] = signed.where(signs != 0, inputs)
         return {name: self.means[name] + self.widths[name] * part for name, part in parts.items()}
 
 
-def prior(log: Log, span: int, positions: Layout | None, wary: bool) -> Prior:
+def prior(log: Log, span: int, positions: Layout | None, wary: bool, signs: Tensor) -> Prior:
     """The prior for this log's pace and noise. Its runs have at least `span` steps.
 
     Args:
@@ -103,7 +110,8 @@ def prior(log: Log, span: int, positions: Layout | None, wary: bool) -> Prior:
         "control_bends": number(_BENDS),
     }
     shapes = weight_shapes(n, m, d).items()
-    return Prior({k: means.get(k, number(0.0)).expand(shape) for k, shape in shapes}, widths)
+    means = {name: means.get(name, number(0.0)).expand(shape) for name, shape in shapes}
+    return Prior(means, widths, signs)
 
 
 def _pace(log: Log, lag: int) -> Tensor:
