@@ -13,7 +13,7 @@ from convexgraph.data import History, Layout, check_history
 from convexgraph.nn import Curvature, Model
 from convexgraph.nn.reuse import flattened, reusing, tensors_of
 from convexgraph.problems.analysis import analyse
-from convexgraph.problems.control import ControlProblem, check_dense
+from convexgraph.problems.control import MAX_DENSE, ControlProblem, check_dense
 from convexgraph.problems.costs import Cost, Custom
 from convexgraph.problems.dynamics import Dynamics, Network, Opaque
 from convexgraph.problems.limits import Limits, check_limits, title
@@ -22,8 +22,8 @@ from convexgraph.problems.reader import Reader
 from convexgraph.problems.terms import hinge_part, read_terms, smooth_part
 
 MAX_SIZE = 400_000
-# Up to this many entries in the Jacobian and in the Hessian, dense matrices are the faster.
-DENSE_ENTRIES = 16_000_000
+# Dense matrices serve up to this many entries each. On a sparse layout, products win much sooner.
+DENSE_ENTRIES, SPARSE_ENTRIES = MAX_DENSE**2, 16_000_000
 # A `Model`, or any function from layout, history and future controls to readings. It gets the
 # keyword `disturbances` if the call has a forecast.
 Predictor = Callable[..., Tensor]
@@ -118,8 +118,10 @@ def assemble(
         analyse(dynamics.curvature, cost, read).convex,
     )
     parts = (smooth, hinges, peaks, lower, upper, scale, centre)
-    entries = steps**2 * reader.counts["actuator"] * max(reader.counts.values())
-    dense = opaque or entries <= DENSE_ENTRIES
+    side = steps * max(reader.counts.values())
+    sparse = layout is not None and layout.sparse
+    most = min(SPARSE_ENTRIES, DENSE_ENTRIES) if sparse else DENSE_ENTRIES
+    dense = opaque or side * steps * reader.counts["actuator"] <= most
     return ControlProblem(dynamics, steps, *parts, convex, dense), start, batch
 
 

@@ -19,6 +19,8 @@ from convexgraph.nn.response import first_response
 
 # A control whose effect comes late, or goes through other rows, gets this share of its diagonal.
 _LEAST_SHARE = 0.25
+# A graph whose band would hold more entries gets the diagonal alone.
+_MOST_ENTRIES = 50_000_000
 
 
 class Banded:
@@ -29,10 +31,13 @@ class Banded:
         response, self._steps = first_response(piece), piece.units.steps
         pattern = (abs(response).T @ abs(response)).tocsr()
         self._order = reverse_cuthill_mckee(pattern, symmetric_mode=True)
-        self._response = response[:, self._order].sorted_indices()
-        self._response.eliminate_zeros()
         links = pattern[self._order][:, self._order].tocoo()
         self._width = int(abs(links.row - links.col).max(initial=0)) + 1
+        if self._width * impulse.numel() > _MOST_ENTRIES:
+            response, self._width = 0 * response, 1
+        self._response = response[:, self._order].sorted_indices()
+        self._response.eliminate_zeros()
+        self._last: tuple[Tensor, Any] | None = None
         echoes = piece.push(impulse, inputs=False)[0].view(self._steps, -1).square().sum(1)
         times = torch.arange(self._steps, device=echoes.device)
         self._decay = (echoes / echoes.max()).nan_to_num(0.0)[times - times.unsqueeze(1)].triu()
@@ -45,10 +50,7 @@ class Banded:
         Args:
             coupled: an estimate of the diagonal without the springs.
         """
-        steps, order, response = self._steps, self._order, self._response
-        felt = (self._decay @ weights.view(steps, -1)).numpy(force=True)
-        bands = np.zeros((steps, len(order), self._width))
-        add_grams(bands, felt, response.indptr, response.indices, response.data)
+        steps, order, bands = self._steps, self._order, self._grams(weights).copy()
         own = bands[:, :, 0] * (1 + 1e-9)
         bands[:, :, 0] = np.maximum(own, _LEAST_SHARE * self._in(coupled)) + self._in(springs)
         flat = bands.reshape(-1, self._width).T
@@ -61,6 +63,16 @@ class Banded:
             return torch.from_numpy(controls).view(1, -1).to(residual.device)
 
         return solve
+
+    def _grams(self, weights: Tensor) -> Any:
+        if self._last is None or not self._last[0].equal(weights):
+            felt, response = self._decay @ weights.view(self._steps, -1), self._response
+            bands = np.zeros((self._steps, len(self._order), self._width))
+            add_grams(
+                bands, felt.numpy(force=True), response.indptr, response.indices, response.data
+            )
+            self._last = weights, bands
+        return self._last[1]
 
     def _in(self, controls: Tensor) -> Any:
         return controls.numpy(force=True).reshape(self._steps, -1)[:, self._order]

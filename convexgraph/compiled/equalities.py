@@ -126,22 +126,24 @@ def correct(
     forces, step, one = x[: len(q.caps)], x[len(q.caps) :], np.int64(1)
     columns, kept = _indices(free), active.copy()
     weights, misfits = np.zeros(len(forces)), np.empty(len(forces))
-    for i in _indices(active):
+    held, whole = _indices(active), len(columns) == len(step)
+    dense = q.coupling.size > 0 or (whole and 2 * len(held) > len(step))
+    for i in held:
         misfits[i] = q.offsets[i] - q.softness[i] * forces[i] + move_of(q, i, step)
         # A row that is soft enough joins H, which is much cheaper than a multiplier of its own.
-        if q.coupling.size and len(columns) == len(step) and ridge[i] > _SOFT * q.compliance[i]:
+        if dense and whole and ridge[i] > _SOFT * q.compliance[i]:
             weights[i], kept[i] = 1 / ridge[i], False
             add_row(q, i, weights[i] * misfits[i], gradient)
     held = _indices(kept)
     size, count = len(columns), len(held)
     # The columns of u from `first` on are the rows, and then minus the gradient, both whitened.
-    first = size if q.coupling.size else 0
+    first = size if dense else 0
     u = blank(size, count + 1 + first - size)
     width = u.shape[1]
     for i, column in enumerate(columns):
         row, own = at(u[i], 0), q.curvature[column] + springs[column]
         factor = 1.0 if first else -1 / np.sqrt(own)
-        for j in range(i, first):
+        for j in range(i, first * (q.coupling.size > 0)):
             row[j] = -q.coupling[column, columns[j]]
         for k in range(count):
             row[first + k] = -factor * q.rows[held[k], column]

@@ -14,13 +14,20 @@ from convexgraph.nn.operators import Mix, Regroup, Spread
 from convexgraph.nn.pieces import Piece
 from convexgraph.nn.units import Units
 
+_MOST_PAIRS = 1e8
+
 
 def first_response(piece: Piece) -> Any:
-    """∂x₁/∂u₁ of the first batch row, `(n, m)`, in SciPy's CSR form."""
+    """∂x₁/∂u₁ of the first batch row, `(n, m)`, in SciPy's CSR form.
+
+    It is left as zeros if so many controls reach the same sensors that B'B would be slow to form.
+    """
     rollout, like = piece.units.rollout, piece.units.rollout.initial
     heard = _hears(rollout.drive, [sparse.eye_array(rollout.n_actuators, format="csr")])
     heard = _hears(rollout.cell, [sparse.csr_array((like.shape[-2], heard.shape[1])), heard])
     heard = _hears(rollout.decoder, [heard]).tocoo()
+    if np.square(np.bincount(heard.row), dtype=float).sum() > _MOST_PAIRS:
+        return sparse.csr_array(heard.shape)
     colours, units = _colours((heard.T @ heard).tocsr()), Units(rollout.linear(), 1)
     sides, responses = piece.sides[:, : units.count], []
     for colour in range(colours.max() + 1):
