@@ -90,7 +90,7 @@ class _Optimum(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "MPCLayer has first derivatives only: differentiate it without create_graph=True"
+                "the layer has first derivatives only: differentiate it without create_graph=True"
             )
         setting, _ = ctx.setting, ctx.saved_tensors
         solution, names = setting.solution, setting.names

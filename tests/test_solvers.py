@@ -25,7 +25,7 @@ TIGHT = {"tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-11}
 SUBSOLVERS = {
     "first": lambda local, guess: solve_local(local, guess, True),
     "later": lambda local, guess: solve_local(local, guess, False),
-    "augmented": lambda local, guess: solve_compiled(local, guess, "safely")[:2],
+    "augmented": lambda local, guess: solve_compiled(local, guess, penalty=10.0)[:2],
     "interior": interior_point,
     "cone": lambda local, guess: solve_by_cone(local, guess, True),
 }

@@ -10,30 +10,34 @@ from convexgraph.compiled.augmented import augmented_lagrangian
 from convexgraph.compiled.equalities import quadratic
 from convexgraph.compiled.splitting import begin_splitting, split
 
-# What is known at the start: nothing; the last local problem's multipliers; or, for the augmented
-# Lagrangian alone, any multipliers, or nearly the solution.
-FIRST, LATER, SAFELY, NEAR = range(4)
 # With more corners for each control than this, active-set steps from a cold guess rarely settle.
 _FEW_ROWS = 0.25
 # Up to this size, a few more active-set steps cost less than a good guess.
 _SMALL = 200
 # The steps of splitting before each try of the active-set method. The first is for few rows alone.
 _SPLITS = (20, 70, 120, 200)
-# The augmented Lagrangian's first penalty: from a guess, from the splitting, and from near by.
-_COLD_LEVEL, _SPLIT_LEVEL, _NEAR_LEVEL = 10.0, 300.0, 1e5
+# The augmented Lagrangian's first penalty: from a guess, and from the splitting.
+_COLD_LEVEL, _SPLIT_LEVEL = 10.0, 300.0
 
 
 @kernel
-def solve_rows(parts: Any, stage: int, guesses: Any, steps: Any, solved: Any) -> None:
-    """Turn `guesses` of the multipliers and `steps` into solutions, and say which rows settled."""
+def solve_rows(
+    parts: Any, first: bool, penalty: float, guesses: Any, steps: Any, solved: Any
+) -> None:
+    """Turn `guesses` of the multipliers and `steps` into solutions, and say which rows settled.
+
+    Args:
+        first: the guesses do not come from an earlier local problem.
+        penalty: if not 0, use the augmented Lagrangian alone, from this penalty on.
+    """
     for b in range(len(steps)):
         q, multipliers, step = quadratic(parts, b), guesses[b], steps[b]
         crowded, informed = _survey(q.softness, multipliers)
         informed |= len(step) <= _SMALL or not q.coupling.size
-        direct = stage == LATER or (stage == FIRST and informed and not crowded)
-        level = _NEAR_LEVEL if stage == NEAR else _COLD_LEVEL
+        direct = penalty == 0 and (not first or (informed and not crowded))
+        level = penalty if penalty else _COLD_LEVEL
         solved[b] = direct and pivot(q, multipliers, step)
-        if stage <= LATER and q.coupling.size and not solved[b]:
+        if penalty == 0 and q.coupling.size and not solved[b]:
             state, level = begin_splitting(q, multipliers, crowded), _SPLIT_LEVEL
             for index in range(np.int64(crowded), len(_SPLITS)):
                 if not solved[b]:

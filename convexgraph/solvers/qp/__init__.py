@@ -19,6 +19,9 @@ from convexgraph.threads import by_rows
 
 __all__ = ["solve_local"]
 
+# The augmented Lagrangian's first penalty after the interior point method.
+_NEAR = 1e5
+
 
 def solve_local(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor, Tensor]:
     """Return the step and its multipliers.
@@ -27,19 +30,24 @@ def solve_local(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor
         guess: multipliers that suggest the active rows and bounds.
         first: the guess does not come from an earlier local problem.
     """
-    step, multipliers, solved = solve_compiled(local, guess, "first" if first else "later")
+    step, multipliers, solved = solve_compiled(local, guess, first=first)
     if not solved.all():
         left = ~solved
         local = local.select(left)
         near, forces = interior_point(local, guess[left])
-        step[left], multipliers[left], _ = solve_compiled(local, forces, "near", near)
+        step[left], multipliers[left], _ = solve_compiled(local, forces, near, penalty=_NEAR)
     return step, multipliers
 
 
 def solve_compiled(
-    local: LocalProblem, guess: Tensor, stage: str, start: Tensor | None = None
+    local: LocalProblem,
+    guess: Tensor,
+    start: Tensor | None = None,
+    *,
+    first: bool = False,
+    penalty: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The step, its multipliers, and which rows settled. `stage` is one of `compiled.qp`'s."""
+    """The step, its multipliers, and which rows settled. See `compiled.qp.solve_rows`."""
     from convexgraph.compiled import qp
 
     if local.coupling is None:
@@ -47,8 +55,8 @@ def solve_compiled(
     step = torch.zeros_like(local.gradient) if start is None else start.clone()
     found = [guess.clone(), step, guess.new_zeros(len(guess), dtype=torch.bool)]
     given = [getattr(local, field.name) for field in fields(local)]
-    code, work = getattr(qp, stage.upper()), 10 * step.shape[1] * guess.shape[1]
+    work = 10 * step.shape[1] * guess.shape[1]
     multipliers, step, solved = by_rows(
-        lambda *arrays: qp.solve_rows(arrays[:-3], code, *arrays[-3:]), given, found, work
+        lambda *arrays: qp.solve_rows(arrays[:-3], first, penalty, *arrays[-3:]), given, found, work
     )
     return step, multipliers, solved

@@ -58,7 +58,7 @@ def solve_inexactly(local: ProductProblem, guess: Tensor, first: bool) -> tuple[
         elif climbs > _CLIMBS:
             here, climbs = _released(local, lowest), _CLIMBS
             damping = max(10 * damping, 1e3 * _LEAST_DAMPING)
-        step, sides, _, gradient, values, forces = here
+        step, sides, _, gradient, _, forces = here
         active, slope = (
             (forces > 0) & (forces < caps),
             gradient * (_released(local, here).sides == 0),
