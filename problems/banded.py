@@ -1,7 +1,8 @@
 """A preconditioner that knows how neighbouring controls of one step resemble each other.
 
 It takes the Jacobian as B, the response within a step, times a decay in time, and keeps the blocks
-of the Hessian within each step: B' diag(w) B. With the controls renumbered, those are banded.
+of the Hessian within each step: B' diag(w) B. With the controls renumbered, those are banded. Where
+the band would be far larger than B, only the diagonal is kept.
 """
 
 from collections.abc import Callable
@@ -15,12 +16,10 @@ from torch import Tensor
 
 from convexgraph.compiled.products import add_grams
 from convexgraph.nn.pieces import Piece
-from convexgraph.nn.response import first_response
+from convexgraph.nn.response import first_response, too_many
 
 # A control whose effect comes late, or goes through other rows, gets this share of its diagonal.
 _LEAST_SHARE = 0.25
-# A graph whose band would hold more entries gets the diagonal alone.
-_MOST_ENTRIES = 50_000_000
 
 
 class Banded:
@@ -33,7 +32,7 @@ class Banded:
         self._order = reverse_cuthill_mckee(pattern, symmetric_mode=True)
         links = pattern[self._order][:, self._order].tocoo()
         self._width = int(abs(links.row - links.col).max(initial=0)) + 1
-        if self._width * impulse.numel() > _MOST_ENTRIES:
+        if too_many(self._width * len(self._order), response.nnz):
             response, self._width = 0 * response, 1
         self._response = response[:, self._order].sorted_indices()
         self._response.eliminate_zeros()

@@ -91,6 +91,9 @@ def _measure(
     # The size of a reading: the largest now, plus what the controls give the last one.
     reach = point.states.abs().amax(1, keepdim=True) + linearisation.reach(sizes)
     on_states = pushed.abs() + _ROUNDING_SHARE * smooth.tracking.curvature * reach
+    if hinges.on_readings:
+        # The multipliers of a hinge and a limit on one reading can cancel.
+        on_states = on_states + _ROUNDING_SHARE * hinges.pull(point.hinges, power=1)[0]
     through_states = linearisation.spread(on_states) * problem.scale
     rounded = problem.pad(smooth.effort.curvature + 4 * smooth.slew.curvature) * sizes
     if problem.curved:

@@ -49,6 +49,14 @@ def test_kinks_and_curvature_give_the_dense_answers(kind, monkeypatch):
     assert kind or units_on_kinks(model, layout, past, plan.controls)
 
 
+def test_a_linear_program_gives_the_dense_answer(monkeypatch):
+    price = cg.Price(-0.05 * torch.arange(1, 6))
+    mpc, case = cg.MPCLayer(heat_model(), price, horizon=4, budget=60), heat_case(0, 8, 5)[:2]
+    dense = mpc(*case)
+    monkeypatch.setattr(assembly, "DENSE_ENTRIES", 0)
+    torch.testing.assert_close(mpc(*case).controls, dense.controls, rtol=0, atol=1e-6)
+
+
 def test_a_maximum_is_not_taken_for_a_minimum(monkeypatch):
     monkeypatch.setattr(assembly, "DENSE_ENTRIES", 0)
     model, (layout, past, _) = cg.pretrained("joule"), heat_case(0, 3, 1, 1)

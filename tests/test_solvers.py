@@ -256,3 +256,12 @@ def test_the_hessian_is_the_plain_product(steady, weight_shape):
     found = Linearisation.of(problem, point, point.piece(problem))
     weighted = problem.smooth.tracking.curvature.unsqueeze(2) * found.jacobian
     torch.testing.assert_close(found.coupling, found.jacobian.mT @ weighted)
+
+
+@pytest.mark.parametrize("sensors", [1, 99])
+@pytest.mark.parametrize("cost", [cg.Shortfall(power=2), cg.Tracking()])
+def test_a_cost_that_pushes_against_a_ceiling_is_solved_though_their_forces_cancel(sensors, cost):
+    model = cg.LinearModel(torch.eye(sensors), torch.full((sensors, 1), 0.125))
+    past = cg.History(torch.zeros(1, sensors).double(), torch.zeros(1, 1).double())
+    plan = cg.MPCLayer(model, cost + cg.Effort(1e-6), horizon=12, ceiling=0.4)(None, past, 1.0)
+    torch.testing.assert_close(plan.states, torch.full_like(plan.states, 0.4))

@@ -136,8 +136,7 @@ class ICGRNN(Learned):
     ) -> Rollout:
         layout, dtype = self._checked(layout, past, disturbances, dtype)
         self._check_graph(layout)
-        settings = (dtype, [layer.constraint for layer in self._layers])
-        circuits, encode = reused(self, layout, settings, lambda: self._on(layout, dtype))
+        circuits, encode = reused(self, layout, dtype, lambda: self._on(layout, dtype))
         recent = (part[..., -self.window :, :].to(dtype) for part in (past.states, past.controls))
         return Rollout(*circuits, encode(self, *recent), self.curvature)
 

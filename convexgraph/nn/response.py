@@ -26,7 +26,8 @@ def first_response(piece: Piece) -> Any:
     heard = _hears(rollout.drive, [sparse.eye_array(rollout.n_actuators, format="csr")])
     heard = _hears(rollout.cell, [sparse.csr_array((like.shape[-2], heard.shape[1])), heard])
     heard = _hears(rollout.decoder, [heard]).tocoo()
-    if np.square(np.bincount(heard.row), dtype=float).sum() > _MOST_PAIRS:
+    pairs = np.square(np.bincount(heard.row, minlength=1), dtype=float)
+    if pairs.sum() > _MOST_PAIRS or too_many(pairs.max(), heard.nnz):
         return sparse.csr_array(heard.shape)
     colours, units = _colours((heard.T @ heard).tocsr()), Units(rollout.linear(), 1)
     sides, responses = piece.sides[:, : units.count], []
@@ -35,6 +36,11 @@ def first_response(piece: Piece) -> Any:
         responses.append(units.evaluate(impulse, sides)[0][0])
     values = torch.stack(responses).numpy(force=True)[colours[heard.col], heard.row]
     return sparse.csr_array((values, heard.coords), shape=heard.shape)
+
+
+def too_many(entries: float, edges: int) -> bool:
+    """Whether a matrix with this many entries is out of proportion to the response's `edges`."""
+    return entries > max(1e5, 30 * edges)
 
 
 def _hears(circuit: Circuit, inputs: list[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Reuse of what a model made of a layout, from one step of a control loop to the next.
 
-All weights and positions are compared entry by entry, so no way of changing them goes unseen.
+All weights and positions are compared entry by entry. A model with hooks, or with parts or
+attributes that a user has added, is never reused.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from convexgraph.data import Layout
 
 _Made = TypeVar("_Made")
+_KNOWN = ("convexgraph.", "torch.nn.modules.container", "torch.nn.modules.activation")
+_PLAIN = {bool, int, float, str, tuple, type(None)}
 _ALLOWED = ContextVar("allowed", default=False)
 # Kept outside the models, so that it is neither copied nor saved with them.
 _LAST = WeakKeyDictionary[nn.Module, tuple[Any, Tensor, Any]]()
@@ -30,16 +33,18 @@ def reusing() -> Iterator[None]:
         _ALLOWED.reset(token)
 
 
-def reused(model: nn.Module, layout: Layout, settings: Any, make: Callable[[], _Made]) -> _Made:
-    """What `make` gives. It may read only the model's tensors, the layout and these `settings`."""
-    if not _ALLOWED.get():
+def reused(
+    model: nn.Module, layout: Layout, dtype: torch.dtype, make: Callable[[], _Made]
+) -> _Made:
+    """What `make` gives. It may read only the model, the layout and `dtype`."""
+    if not _ALLOWED.get() or (attributes := _attributes(model)) is None:
         return make()
     own = tensors_of(model)
     given = [value for value in vars(layout).values() if isinstance(value, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*own, *given)):
         return make()
     form = [getattr(value, "shape", value) for value in vars(layout).values()]
-    key = (settings, form, list(map(id, own)), torch.is_inference_mode_enabled())
+    key = (dtype, attributes, form, list(map(id, own)), torch.is_inference_mode_enabled())
     values = torch.cat([flattened(own), *(part.to(own[0].device).flatten() for part in given)])
     last = _LAST.get(model)
     if (
@@ -53,12 +58,31 @@ def reused(model: nn.Module, layout: Layout, settings: Any, make: Callable[[], _
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
     """All parameters and buffers, several times faster than the module's own iterators."""
-    found, pending = list[Any](), list[Any]([module])
-    while pending:
-        if (part := pending.pop()) is not None:
-            found += [*part._parameters.values(), *part._buffers.values()]
-            pending += part._modules.values()
-    return [tensor for tensor in found if tensor is not None]
+    held = ((*part._parameters.values(), *part._buffers.values()) for part in _parts(module))
+    return [tensor for tensors in held for tensor in tensors if tensor is not None]
+
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    found = [module]
+    for part in found:
+        found += [child for child in part._modules.values() if child is not None]
+    return found
+
+
+def _attributes(model: nn.Module) -> list[Any] | None:
+    """Each part with its plain settings, or None if something else may decide what it computes."""
+    hooks, found = torch.nn.modules.module, list[Any]()
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+        return None
+    for part in _parts(model):
+        own = [value for name, value in vars(part).items() if name[0] != "_"]
+        foreign = not type(part).__module__.startswith(_KNOWN)
+        if foreign or part._forward_hooks or part._forward_pre_hooks:
+            return None
+        if not _PLAIN.issuperset(map(type, own)):
+            return None
+        found += [id(part), *own]
+    return found
 
 
 @torch.no_grad()

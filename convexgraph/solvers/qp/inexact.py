@@ -22,6 +22,7 @@ _CLIMBS = 3
 _FIRST_DAMPING, _LEAST_DAMPING = 1e-2, 1e-7
 # The rows' penalty, in units of their stiffness. A stiff row slows conjugate gradients.
 _FIRST_LEVEL, _LATER_LEVEL, _GROWTH, _LAST_LEVEL = 0.1, 30.0, 5.0, 1e6
+_MOST_SHIFT = 1e4
 # The fall in the residual that conjugate gradients aim for while the active set changes.
 _LOOSE_WITH_ROWS, _LOOSE = 0.2, 0.03
 
@@ -42,6 +43,10 @@ def solve_inexactly(local: ProductProblem, guess: Tensor, first: bool) -> tuple[
     sweeps, caps, diagonal = local.sweeps, local.caps, _stiffness(local)
     known, bounds = guess.tensor_split([caps.shape[1]], dim=1)
     compliance = sweeps.compliance(diagonal) if caps.shape[1] else caps
+    if known.any():
+        # Where H is nearly flat, a multiplier over its penalty would drown the row's own value.
+        reach = local.reach(sweeps.problem.scale)
+        compliance = compliance.minimum(_MOST_SHIFT * reach / known)
     step, sides = (
         torch.zeros_like(diagonal),
         bounds.sign().masked_fill(local.lower == local.upper, -1),
