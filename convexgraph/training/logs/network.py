@@ -32,7 +32,7 @@ _CARRIED, _LEAST_SHARE = 0.9, 0.01
 def control_signs(
     log: Log, ranges: Tensor, window: int, horizon: int, positions: Layout | None, smooth: bool
 ) -> Tensor:
-    """`simplest_signs`, by plain linear fits."""
+    """`simplest_signs`, by linear fits."""
 
     def fit(signs: Tensor) -> tuple[_Task, Tensor, Tensor]:
         belief = prior(log, window + horizon, positions, False, signs)
@@ -41,6 +41,11 @@ def control_signs(
         return task, theta, task.log_variances(theta) / 2
 
     task, theta, least = fit(ranges.new_zeros(log.schema.sizes[:2]))
+    if smooth:
+        # A plain fit can use a slow control as a clock, with either sign, to explain a drift.
+        belief = prior(log, window + horizon, positions, True, task.belief.signs)
+        task = _Task(log, ranges, window, horizon, belief)
+        *_, theta = task.descend(task.origin, task.guess)
     free = NodeNetwork(task.belief.weights(theta), ranges, False)
     return simplest_signs(free, lambda signs: fit(signs)[2] - least, task.rows, smooth)
 
@@ -96,6 +101,9 @@ class _Task:
         self.rows = min(len(every) / _ALIKE, 2 * len(starts))
         self.ranges, self.belief, self.half = ranges, belief, (ranges[1] - ranges[0])[:n] / 2
         self.plain = ranges.new_ones(1, horizon).diag_embed()
+        # A whitener for errors that carry over from step to step.
+        self.guess = self.plain - _CARRIED * self.plain.roll(1, 1).tril(-1)
+        self.guess[:, 0] *= (1 - _CARRIED**2) ** 0.5
         # The bends' weights come last. Without them, the network is linear.
         self.origin = ranges.new_zeros(sum(belief.sizes[:-2]))
 
@@ -119,9 +127,7 @@ class _Task:
         """Both networks, with the likelier first, and the whitener that they were fitted under."""
         sizes, whitener, linear = self.belief.sizes, self.plain, self.origin
         if wary:
-            guess = self.plain - _CARRIED * self.plain.roll(1, 1).tril(-1)
-            guess[:, 0] *= (1 - _CARRIED**2) ** 0.5
-            *_, linear = self.descend(linear, guess)
+            *_, linear = self.descend(linear, self.guess)
             whitener = _whitener(self.errors(linear, self.plain))
         *_, linear = self.descend(linear, whitener)
         found = []
