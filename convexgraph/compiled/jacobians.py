@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from convexgraph.compiled import inner, kernel
-from convexgraph.compiled.interpreter import pass_messages, pull_line
+from convexgraph.compiled.instructions import pass_messages, pull_line
 from convexgraph.compiled.simd import LANES, add_product, at, clear, copy
 
 CLEAR, NODES, PASS = range(3)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from convexgraph.compiled import interpreter
-from convexgraph.compiled.interpreter import HELD, SHIFT, TANGENTS, VALUES
+from convexgraph.compiled.instructions import HELD, SHIFT, TANGENTS, VALUES
 from convexgraph.compiled.jacobians import BLOCK, fill_jacobians
 from convexgraph.nn.rollout import Rollout
 from convexgraph.nn.tape_writer import Writer, folded_program

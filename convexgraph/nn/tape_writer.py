@@ -1,4 +1,4 @@
-"""From circuits to the instructions of `compiled.interpreter` and `compiled.jacobians`."""
+"""From circuits to the instructions of `compiled.instructions` and `compiled.jacobians`."""
 
 from functools import reduce
 from math import prod
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convexgraph.compiled.interpreter import DENSE, FILL, JOIN, MIX, MOVE, RECTIFY, SCALE, SPREAD
+from convexgraph.compiled.instructions import DENSE, FILL, JOIN, MIX, MOVE, RECTIFY, SCALE, SPREAD
 from convexgraph.compiled.jacobians import ACTING, CLEAR, LATER, NODES, PASS
 from convexgraph.nn.circuit import Circuit
 from convexgraph.nn.operators import Blend, Dense, Join, Mix, Passing, Rectify, Regroup, Spread
@@ -21,7 +21,7 @@ _PHASES = ((ACTING,), (LATER, ACTING), (ACTING | LATER,))
 
 
 class Writer:
-    """Collects the instructions, and the arrays that they point into. See `interpreter`."""
+    """Collects the instructions, and the arrays that they point into. See `instructions`."""
 
     def __init__(self) -> None:
         self.code, self.edges = list[tuple[int, ...]](), list[np.ndarray]()
