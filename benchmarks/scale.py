@@ -30,12 +30,13 @@ def report(seed: int) -> None:
     for goal in EFFORT:
         found = []
         for run in RUNS:
-            # A process of its own, so that the peak memory is this run's.
+            # A process of its own, whose peak memory is this run's if it passes the parent's.
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 found.append(pool.submit(_measure, goal, seed, *run).result())
         for (sensors, forced), (seconds, memory, residual) in zip(RUNS, found, strict=True):
             method = "Newton-CG, forced" if forced else "default"
-            figures = [f"{seconds:.2f} s", f"{found[-1][0] / seconds:.1f}x", f"{memory:.2f} GB"]
+            peak = f"{memory:.2f} GB" if sensors == RUNS[-1][0] else "-"
+            figures = [f"{seconds:.2f} s", f"{found[-1][0] / seconds:.1f}x", peak]
             rows.append([goal, f"{sensors} x {sensors // 4}", method, *figures, f"{residual:.0e}"])
     header = [
         "Cost",

@@ -77,6 +77,14 @@ class LocalProblem(Rows):
         """How far variables of this `scale` can move each row."""
         return right_product(self.rows.abs(), scale)
 
+    def value(self, step: Tensor) -> Tensor:
+        """The objective at `step`, once that is moved within the bounds, `(batch,)`."""
+        step = step.clamp(self.lower, self.upper)
+        values = (self.moves(step) + self.offsets).relu()
+        forces = (values / self.softness).minimum(self.caps).where(values > 0, 0.0)
+        hinges = forces * (values - self.softness * forces / 2)
+        return ((self.gradient + self.bend(step) / 2) * step).sum(1) + hinges.sum(1)
+
     def lagrangian_gradient(self, step: Tensor, multipliers: Tensor) -> Tensor:
         """Hd + g + A'λ, given the rows' multipliers λ."""
         gradient = self.gradient + self.bend(step)

@@ -15,6 +15,7 @@ from convexgraph.problems.cone import cone_problem
 from convexgraph.problems.linearisation import Linearisation
 from convexgraph.problems.local import LocalProblem
 from convexgraph.problems.point import Point
+from convexgraph.solvers import qp
 from convexgraph.solvers.cone import solve_by_cone
 from convexgraph.solvers.qp import solve_compiled, solve_local
 from convexgraph.solvers.qp.interior import interior_point
@@ -69,8 +70,20 @@ def test_local_problems_match_clarabel(method, rows, dense):
             objective += caps[row, priced].numpy() @ cp.pos(values[priced]) if len(priced) else 0
             over = cp.pos(values[2::3])
             objective += cp.sum_squares(over) / (2 * 0.7)
-        cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL, **TIGHT)
+        optimum = cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL, **TIGHT)
         np.testing.assert_allclose(step[row], d.value, atol=tolerance)
+        assert local.value(step)[row].item() == pytest.approx(optimum, abs=100 * tolerance)
+
+
+def test_a_fallback_that_does_not_settle_never_replaces_a_better_step(monkeypatch):
+    ones, none = torch.ones(1, 2).double(), torch.ones(1, 0).double()
+    local = LocalProblem(
+        None, ones, -ones, none.view(1, 0, 2), none, none, none, -9 * ones, 9 * ones
+    )
+    for steps in ([ones, 5 * ones], [5 * ones, ones]):
+        found = iter((step.clone(), 0 * ones, torch.tensor([False])) for step in steps)
+        monkeypatch.setattr(qp, "solve_compiled", lambda *_, f=found, **__: next(f))
+        assert solve_local(local, 0 * ones, False)[0].equal(ones)
 
 
 @pytest.mark.parametrize("hinges", [0, 3])

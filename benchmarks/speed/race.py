@@ -48,7 +48,8 @@ CONTESTANTS = {
     ),
     "mpc": Contestant("mpc.pytorch", "ilqr"),
     "ipopt": Contestant("IPOPT", "ipopt", _either("hessian", "Gauss-Newton", "limited-memory")),
-    "qpth": Contestant("qpth", "interior"),
+    # With several threads, torch's batched LU can fail in MKL.
+    "qpth": Contestant("qpth", "interior", {"1 thread": {"threads": 1}, "all threads": {}}),
 }
 
 

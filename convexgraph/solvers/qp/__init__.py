@@ -35,7 +35,12 @@ def solve_local(local: LocalProblem, guess: Tensor, first: bool) -> tuple[Tensor
         left = ~solved
         local = local.select(left)
         near, forces = interior_point(local, guess[left])
-        step[left], multipliers[left], _ = solve_compiled(local, forces, near, penalty=_NEAR)
+        again, forces, settled = solve_compiled(local, forces, near, penalty=_NEAR)
+        # On dependent rows neither may settle, and the first can be by far the better.
+        kept = (~settled & ~(local.value(again) <= local.value(step[left]))).unsqueeze(1)
+        kept &= step[left].isfinite().all(1, keepdim=True)
+        step[left] = step[left].where(kept, again)
+        multipliers[left] = multipliers[left].where(kept, forces)
     return step, multipliers
 
 
