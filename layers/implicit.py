@@ -36,10 +36,11 @@ def attach_gradients(
     if not torch.is_grad_enabled():
         return _outputs(problem, solution.point)
     tensors = problem.tensors()
-    if not (problem.opaque or any(tensor.requires_grad for tensor in tensors)):
+    live = any(tensor.requires_grad for tensor in tensors)
+    if not (live or problem.opaque):
         return _outputs(problem, solution.point)
     problem = problem.copy()
-    if not _needs_gradient(problem, solution, tensors):
+    if not (live or _reads_live_tensors(problem, solution)):
         return _outputs(problem, solution.point)
     rows = solution.ok.nonzero().squeeze(1)
     solved = problem if len(rows) == len(problem) else problem.select(rows)
@@ -54,9 +55,7 @@ def attach_gradients(
     return _Optimum.apply(setting, watched, *conditions(solved, point))
 
 
-def _needs_gradient(problem: ControlProblem, solution: Solution, tensors: list[Tensor]) -> bool:
-    if any(tensor.requires_grad for tensor in tensors):
-        return True
+def _reads_live_tensors(problem: ControlProblem, solution: Solution) -> bool:
     controls = problem.controls(solution.point.variables).clone()
     states, _ = problem.dynamics.evaluate(controls)
     return states.requires_grad or problem.smooth.value(states, controls).requires_grad

@@ -37,11 +37,13 @@ def reused(
     model: nn.Module, layout: Layout, dtype: torch.dtype, make: Callable[[], _Made]
 ) -> _Made:
     """What `make` gives. It may read only the model, the layout and `dtype`."""
-    if not _ALLOWED.get() or (attributes := _attributes(model)) is None:
+    if not _ALLOWED.get():
         return make()
     own = tensors_of(model)
     given = [value for value in vars(layout).values() if isinstance(value, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*own, *given)):
+        return make()
+    if (attributes := _attributes(model)) is None:
         return make()
     form = [getattr(value, "shape", value) for value in vars(layout).values()]
     key = (dtype, attributes, form, list(map(id, own)), torch.is_inference_mode_enabled())
